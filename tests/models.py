@@ -1,5 +1,6 @@
 """One small network as a user might write it, in both APIs, with awkward batch norms."""
 
+import functools
 import zlib
 
 import jax
@@ -70,3 +71,44 @@ def linen_net():
 @nnx.jit
 def call(model, *inputs):
     return model(*inputs)
+
+
+class Scanned(nnx.Module):
+    def __init__(self, width=40, quantizer=bo.scaled_sign):
+        def build(key):
+            return bnn.BinaryLinear(width, width, kernel_quantizer=quantizer, rngs=nnx.Rngs(key))
+
+        self.layers = nnx.vmap(build)(jax.random.split(jax.random.key(0), 3))
+
+    def __call__(self, x):
+        return nnx.scan(lambda x, layer: x + layer(x), out_axes=nnx.Carry)(x, self.layers)
+
+
+def _half(rngs):
+    norm = nnx.BatchNorm(8, dtype=jnp.bfloat16, rngs=rngs)
+    return nnx.Sequential(bnn.BinaryLinear(40, 8, kernel_quantizer=bo.scaled_sign, rngs=rngs), norm, bo.ste_sign)
+
+
+def _odd(rngs):
+    per_channel = functools.partial(bo.ternary, per_channel=True)
+    return nnx.Sequential(
+        bnn.BinaryConvTranspose(40, 6, (3,), transpose_kernel=True, kernel_quantizer=per_channel, rngs=rngs),
+        bnn.BinaryConv(6, 6, (3,), feature_group_count=6, input_quantizer=bnn.RSign(6), rngs=rngs),
+        bnn.BinaryLinear(6, 5, kernel_quantizer=lambda w: 0.5 * bo.ste_sign(w), input_quantizer=bo.ternary, rngs=rngs),
+    )
+
+
+def _attention(rngs):
+    attention = nnx.MultiHeadAttention(2, 40, decode=False, rngs=rngs)
+    return bnn.binarize(attention, kernel_quantizer=bo.ternary, input_quantizer=None)
+
+
+VARIETY = {"stack": lambda rngs: Scanned(), "half": _half, "odd": _odd, "attention": _attention}
+
+
+def varied(name):
+    """Models whose saved files hold what `Net`'s does not, and an input."""
+    model = nnx.Sequential(VARIETY[name](nnx.Rngs(0)))
+    nnx.update(model, filled(nnx.state(model, (nnx.Param, nnx.BatchStat))))
+    model.eval()
+    return model, np.round(normal(0, 4, 3, 40) * 8) / 8
