@@ -1,12 +1,18 @@
 """Train 1-bit neural networks in JAX. The Flax layers are in `bamsprod_optax.nnx` and `bamsprod_optax.linen`."""
 
-from bamsprod_optax._bop import bop, bop2
-from bamsprod_optax._frozen import FrozenModel
-from bamsprod_optax._masks import binary_mask
-from bamsprod_optax._metrics import metrics, track_flips
-from bamsprod_optax._optimizers import bamsprod
-from bamsprod_optax._packing import pack, unpack
-from bamsprod_optax._quantizers import (
+from bamsprod_optax import _moved  # noqa: F401
+from bamsprod_optax._deploy.frozen import FrozenModel
+from bamsprod_optax._model.forward import binary_dot
+from bamsprod_optax._optim.bamsprod import bamsprod
+from bamsprod_optax._optim.band import Band
+from bamsprod_optax._optim.bop import BopState, bop, bop2
+from bamsprod_optax._optim.masks import binary_mask
+from bamsprod_optax._optim.metrics import TrackFlipsState, metrics, track_flips
+from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, project_latent_weights, scale_by_bamsprod
+from bamsprod_optax._quant.bits import pack, unpack
+from bamsprod_optax._quant.encoding import Encoding
+from bamsprod_optax._quant.packed import PackedArray
+from bamsprod_optax._quant.quantizers import (
     approx_sign,
     scaled_sign,
     ste_sign,
@@ -15,12 +21,24 @@ from bamsprod_optax._quantizers import (
     tanh_sign,
     ternary,
 )
-from bamsprod_optax._transforms import project_latent_weights, scale_by_bamsprod
+from bamsprod_optax._reports.diagnosis import Diagnosis, Finding
+from bamsprod_optax._reports.summary import Summary, SummaryRow
 
 __all__ = [
+    "Band",
+    "BopState",
+    "Diagnosis",
+    "Encoding",
+    "Finding",
     "FrozenModel",
+    "PackedArray",
+    "ScaleByBAMSProdState",
+    "Summary",
+    "SummaryRow",
+    "TrackFlipsState",
     "approx_sign",
     "bamsprod",
+    "binary_dot",
     "binary_mask",
     "bop",
     "bop2",

@@ -14,7 +14,7 @@ from flax import nnx
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax._band import REFRESH_PERIOD
+from bamsprod_optax._optim.band import REFRESH_PERIOD
 from bamsprod_optax.training._loop import make_step
 from bamsprod_optax.training._recipes import RECIPES
 from benchmarks._machine import RESULTS, describe

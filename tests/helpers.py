@@ -3,11 +3,14 @@
 import os
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import optax
+from flax import nnx
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -62,13 +65,23 @@ def final(tx, params, grads):
     return row(trajectory(tx, params, grads)[0], -1)
 
 
+def _plain(tree):
+    """Keeps every key, but not the difference between NNX's state and a dict, or a tuple and a list."""
+    if isinstance(tree, nnx.Variable):
+        return _plain(*jax.tree.leaves(tree))
+    if isinstance(tree, Mapping):
+        return {key: _plain(value) for key, value in tree.items()}
+    if type(tree) in (tuple, list):
+        return list(map(_plain, tree))
+    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), tree)
+
+
 def assert_close(actual, expected, atol=1e-5, rtol=0.0):
-    """Leaf by leaf, so that containers may differ. NaN is never close."""
-    pairs = list(zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True))
-    assert pairs
-    for a, b in pairs:
-        assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol, atol, equal_nan=False)
+    """Chex's comparison, except that NaN is never close and shapes do not broadcast."""
+    actual, expected = _plain(actual), _plain(expected)
+    assert jax.tree.leaves(actual) and not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(actual))
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_trees_all_close(actual, expected, atol=atol, rtol=rtol)
 
 
 def assert_equal(actual, expected):

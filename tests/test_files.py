@@ -9,6 +9,7 @@ import pytest
 import safetensors.numpy
 from flax import nnx
 
+import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
 from tests.helpers import assert_close, assert_equal, finish, normal, signs, start
@@ -67,7 +68,7 @@ def with_header(data, change):
         (lambda data: with_header(data, lambda h: h["dense/bits"].update(shape=[2**40, 2**40])), "overflow"),
         (lambda data: data[:-200] + bytes([data[-200] ^ 1]) + data[-199:], "checksum"),
         (lambda data: safetensors.numpy.save({"weight": np.ones(2)}), "not a frozen model"),
-        (lambda data: with_header(data, lambda h: h["__metadata__"].update(version="2")), "version 2.*Upgrade"),
+        (lambda data: with_header(data, lambda h: h["__metadata__"].update(version="3")), "version 3.*Upgrade"),
     ],
 )
 def test_bad_files(saved, tmp_path, damage, message):
@@ -129,14 +130,14 @@ np.save(sys.argv[2], np.concatenate([run(x[:1]), run(x[1:])]))
 
 
 def test_export_refuses_a_model_that_disagrees_once_frozen(tmp_path):
-    class ReadsItsKernel(bnn.BinaryLinear):
+    class KnowsItIsPacked(bnn.BinaryLinear):
         def __call__(self, x):
-            return super().__call__(x) + self.kernel[...].sum()
+            return super().__call__(x) + isinstance(self.kernel[...], bo.PackedArray)
 
     path = tmp_path / "model.safetensors"
     path.write_text("old")
     with pytest.raises(ValueError, match="outputs differ from the trained model's"):
-        bnn.export(ReadsItsKernel(4, 2, rngs=nnx.Rngs(0)), path, normal(0, 3, 4))
+        bnn.export(KnowsItIsPacked(4, 2, rngs=nnx.Rngs(0)), path, normal(0, 3, 4))
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 

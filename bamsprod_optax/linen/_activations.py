@@ -5,10 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from flax.typing import VariableDict
 from jax.typing import ArrayLike
 
-from bamsprod_optax import _activations, _checks
-from bamsprod_optax._quantizers import Quantizer, SignModule, approx_sign, ste_sign, stochastic_sign, tanh_sign
+from bamsprod_optax import _checks
+from bamsprod_optax._quant import activations
+from bamsprod_optax._quant.encoding import Quantizer, SignModule
+from bamsprod_optax._quant.quantizers import approx_sign, ste_sign, stochastic_sign, tanh_sign
 
 _COLLECTION = "sharpness"
 
@@ -26,7 +29,7 @@ class RSign(nn.Module, SignModule):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _activations.rsign(
+        return activations.rsign(
             x, self.param("threshold", nn.initializers.zeros, x.shape[-1:], jnp.float32), self.sign
         )
 
@@ -36,12 +39,12 @@ class RPReLU(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        starts = {"threshold": 0.0, "slope": _activations.INITIAL_SLOPE, "shift": 0.0}
+        starts = {"threshold": 0.0, "slope": activations.INITIAL_SLOPE, "shift": 0.0}
         params = {
             name: self.param(name, nn.initializers.constant(start), x.shape[-1:], jnp.float32)
             for name, start in starts.items()
         }
-        return _activations.rprelu(x, **params)
+        return activations.rprelu(x, **params)
 
 
 class ScheduledSign(nn.Module, SignModule):
@@ -60,11 +63,11 @@ class ScheduledSign(nn.Module, SignModule):
         return tanh_sign(x, self.variable(_COLLECTION, "sharpness", jnp.array, self.sharpness, jnp.float32).value)
 
 
-def set_sharpness(variables: Any, sharpness: ArrayLike) -> dict[str, Any]:
+def set_sharpness(variables: VariableDict, sharpness: ArrayLike) -> dict[str, Any]:
     """`variables`, with every `ScheduledSign` set to `sharpness`. It causes no recompile."""
     _checks.in_range("sharpness", sharpness, 0, open_low=True)
     if _COLLECTION not in variables:
-        raise ValueError(_activations.NO_SCHEDULED_SIGN)
+        raise ValueError(activations.NO_SCHEDULED_SIGN)
     return {**variables, _COLLECTION: jax.tree.map(lambda old: jnp.full_like(old, sharpness), variables[_COLLECTION])}
 
 

@@ -3,44 +3,48 @@
 import dataclasses
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from flax import core, traverse_util
 from flax import linen as nn
+from flax.linen.module import InterceptorContext
+from flax.typing import VariableDict
 
-from bamsprod_optax import _convert
-from bamsprod_optax._masks import BINARY_KERNEL
-from bamsprod_optax._quantizers import Quantizer, ste_sign
+from bamsprod_optax._model.binarize import Plan, Selector, choose, form_of, is_plain, is_real_kernel
+from bamsprod_optax._optim.masks import BINARY_KERNEL
+from bamsprod_optax._quant.encoding import Quantizer
+from bamsprod_optax._quant.quantizers import ste_sign
+from bamsprod_optax.linen._internals import check_model, intercepting, new_key, settings_of
 from bamsprod_optax.linen._layers import BINARY_FORMS, Binary
-from bamsprod_optax.linen._network import check_model
-
-Plan = dict[str, dict[str, Any]]
 
 
-def _convertible(context: Any) -> bool:
+def _convertible(context: InterceptorContext) -> bool:
     layer = context.module
-    return context.method_name == "__call__" and _convert.form_of(layer, BINARY_FORMS) and not isinstance(layer, Binary)
+    return context.method_name == "__call__" and form_of(layer, BINARY_FORMS) and not isinstance(layer, Binary)
 
 
-def _is_plain(layer: Any) -> bool:
-    return _convert.is_plain(layer, _convert.form_of(layer, BINARY_FORMS)._flax_layer)
+def _is_plain(layer: nn.Module) -> bool:
+    return any(is_plain(layer, flax_layer) for flax_layer in BINARY_FORMS)
 
 
-def _twin(layer: Any, options: dict[str, Any], parent: Any) -> Binary:
+def _twin(layer: nn.Module, options: dict[str, Any], parent: core.Scope | None) -> Binary:
     """The binary layer with `layer`'s settings."""
-    form = _convert.form_of(layer, BINARY_FORMS)
-    names = {field.name for field in dataclasses.fields(form._flax_layer)} - {"parent", "name"}
+    form = form_of(layer, BINARY_FORMS)
     options = {
         name: value.clone(name=None) if isinstance(value, nn.Module) else value for name, value in options.items()
     }
-    return form(**{name: getattr(layer, name) for name in names}, **options, parent=parent)
+    return form(**settings_of(layer, form._flax_layer), **options, parent=parent)
 
 
-def _subclass(cls: type, plan: Plan) -> type:
-    def converting(method: Any) -> Any:
+def _converted(model: nn.Module, plan: Plan) -> nn.Module:
+    """`model` as an instance of a subclass whose methods run the binary twins of the planned layers."""
+    cls, key = type(model), new_key()
+
+    def converting(method: Callable) -> Callable:
         def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            def interceptor(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            def interceptor(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
                 layer = context.module
                 if _convertible(context) and _is_plain(layer) and layer.path[: len(self.path)] == self.path:
                     options = plan.get("/".join(layer.path[len(self.path) :]))
@@ -48,7 +52,7 @@ def _subclass(cls: type, plan: Plan) -> type:
                         return _twin(layer, options, layer.scope.rewound())(*args, **kwargs)
                 return proceed(*args, **kwargs)
 
-            with nn.intercept_methods(interceptor):
+            with intercepting(interceptor, key):
                 return method(self, *args, **kwargs)
 
         return functools.update_wrapper(wrapper, method, updated=())
@@ -59,21 +63,27 @@ def _subclass(cls: type, plan: Plan) -> type:
         for name, method in inspect.getmembers_static(cls, inspect.isfunction)
         if name == "__call__" or not (name.startswith("_") or name in fields or hasattr(nn.Module, name))
     }
-    return type(cls.__name__, (cls,), methods)
+
+    def like(module: nn.Module, kind: type) -> nn.Module:
+        return kind(**settings_of(module, cls), name=module.name, parent=None)
+
+    # The subclass has no name to be pickled by, so a pickle holds how to make it.
+    methods["__reduce__"] = nn.nowrap(lambda self: (_converted, (like(self, cls), plan)))
+    return like(model, type(cls.__name__, (cls,), methods))
 
 
 def binarize(
     model: nn.Module,
-    variables: Any,
+    variables: VariableDict,
     *sample: Any,
-    where: _convert.Selector | None = None,
-    real_inputs: _convert.Selector | None = None,
+    where: Selector | None = None,
+    real_inputs: Selector | None = None,
     kernel_quantizer: Quantizer | None = ste_sign,
     input_quantizer: Quantizer | None = ste_sign,
     pad_value: float = 0.0,
     **kwargs: Any,
-) -> tuple[nn.Module, Any]:
-    """As `bamsprod_optax.nnx.binarize`, for `Dense`, `DenseGeneral`, `Conv` and `ConvTranspose`.
+) -> tuple[nn.Module, VariableDict]:
+    """As `bamsprod_optax.nnx.binarize`, for `Dense`, `DenseGeneral`, `Einsum`, `Conv` and `ConvTranspose`.
 
     A Linen model shows its layers only when it runs, so this needs `sample` inputs and the `kwargs`
     of `model.apply`. Paths are those of the variables, such as `"Block_0/Dense_1"`.
@@ -89,24 +99,29 @@ def binarize(
         ['bias', 'binary_kernel']
     """
     check_model(model, variables, sample)
-    layers: dict[str, Any] = {}
+    layers: dict[str, nn.Module] = {}
+    params = traverse_util.flatten_dict(core.unfreeze(variables["params"]))
+    with_kernels = {
+        "/".join(path[:-1])
+        for path, value in params.items()
+        if any(is_real_kernel(path[-1], leaf.ndim) for leaf in jax.tree.leaves(value))
+    }
 
-    def discover(proceed: Any, args: Any, kwargs: Any, context: Any) -> Any:
+    def discover(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
+        path = "/".join(context.module.path)
         if _convertible(context):  # Under `nn.remat(nn.Dense)`, the plain layer comes last and so wins.
-            layers["/".join(context.module.path)] = context.module
+            layers[path] = context.module
+        elif path in with_kernels:
+            layers.setdefault(path, context.module)
         return proceed(*args, **kwargs)
 
     def init(model: nn.Module) -> Any:
         return model.init(jax.random.key(0), *sample, **kwargs)
 
-    with nn.intercept_methods(discover):
+    with intercepting(discover):
         jax.eval_shape(lambda: init(model))
-    plan = _convert.choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
-    if "" in plan:
-        binary: nn.Module = _twin(model, plan[""], None)
-    else:
-        binary = model.clone()
-        object.__setattr__(binary, "__class__", _subclass(type(model), plan))
+    plan = choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
+    binary = _twin(model, plan[""], None) if "" in plan and _is_plain(model) else _converted(model, plan)
 
     def renamed(path: tuple[str, ...]) -> tuple[str, ...]:
         return (*path[:-1], BINARY_KERNEL) if path[-1] == "kernel" and "/".join(path[1:-1]) in plan else path

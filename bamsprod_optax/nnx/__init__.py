@@ -3,7 +3,7 @@
 from bamsprod_optax.nnx._activations import RPReLU, RSign, ScheduledSign, StochasticSign, set_sharpness
 from bamsprod_optax.nnx._binarize import binarize
 from bamsprod_optax.nnx._layers import BinaryConv, BinaryConvTranspose, BinaryLinear
-from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, reestimate_batch_stats, summary
+from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
 
 __all__ = [
     "BinaryConv",
@@ -18,6 +18,7 @@ __all__ = [
     "export",
     "freeze",
     "load",
+    "pack_weights",
     "reestimate_batch_stats",
     "set_sharpness",
     "summary",

@@ -5,8 +5,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from bamsprod_optax import _activations, _checks, _quantizers
-from bamsprod_optax._quantizers import Quantizer, SignModule, approx_sign, ste_sign, stochastic_sign, tanh_sign
+from bamsprod_optax import _checks
+from bamsprod_optax._quant import activations
+from bamsprod_optax._quant.encoding import Quantizer, SignModule, by_value
+from bamsprod_optax._quant.quantizers import approx_sign, ste_sign, stochastic_sign, tanh_sign
 
 
 class RSign(nnx.Module, SignModule):
@@ -27,10 +29,10 @@ class RSign(nnx.Module, SignModule):
 
     def __init__(self, num_features: int, sign: Quantizer = approx_sign):
         self.threshold = nnx.Param(jnp.zeros(num_features, jnp.float32))
-        self.sign = _quantizers.by_value(sign)
+        self.sign = by_value(sign)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _activations.rsign(x, self.threshold[...], self.sign)
+        return activations.rsign(x, self.threshold[...], self.sign)
 
 
 class RPReLU(nnx.Module):
@@ -43,11 +45,11 @@ class RPReLU(nnx.Module):
 
     def __init__(self, num_features: int):
         self.threshold = nnx.Param(jnp.zeros(num_features, jnp.float32))
-        self.slope = nnx.Param(jnp.full(num_features, _activations.INITIAL_SLOPE, jnp.float32))
+        self.slope = nnx.Param(jnp.full(num_features, activations.INITIAL_SLOPE, jnp.float32))
         self.shift = nnx.Param(jnp.zeros(num_features, jnp.float32))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return _activations.rprelu(x, self.threshold[...], self.slope[...], self.shift[...])
+        return activations.rprelu(x, self.threshold[...], self.slope[...], self.shift[...])
 
 
 class ScheduledSign(nnx.Module, SignModule):
@@ -76,7 +78,7 @@ def set_sharpness(model: nnx.Module, sharpness: ArrayLike) -> None:
     _checks.in_range("sharpness", sharpness, 0, open_low=True)
     signs = [node for _, node in nnx.iter_graph(model) if isinstance(node, ScheduledSign)]
     if not signs:
-        raise ValueError(_activations.NO_SCHEDULED_SIGN)
+        raise ValueError(activations.NO_SCHEDULED_SIGN)
     for sign in signs:
         sign.sharpness[...] = jnp.full(sign.sharpness[...].shape, sharpness, jnp.float32)
 

@@ -2,12 +2,14 @@
 
 from typing import Any, TypeVar
 
+import jax
 from flax import nnx
 
-from bamsprod_optax import _convert
-from bamsprod_optax._quantizers import Quantizer, ste_sign
+from bamsprod_optax._model.binarize import Selector, choose, form_of, is_real_kernel
+from bamsprod_optax._quant.encoding import Quantizer
+from bamsprod_optax._quant.quantizers import ste_sign
+from bamsprod_optax.nnx._internals import modules, retype
 from bamsprod_optax.nnx._layers import BINARY_FORMS, Binary
-from bamsprod_optax.nnx._network import modules
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -19,19 +21,24 @@ def _own_copy(option: Any) -> Any:
     return option if nnx.state(option, nnx.RngState) else nnx.clone(option)
 
 
+def _has_real_kernel(layer: nnx.Module) -> bool:
+    params = ((name, value) for name, value in vars(layer).items() if isinstance(value, nnx.Param))
+    return any(is_real_kernel(str(name), leaf.ndim) for name, param in params for leaf in jax.tree.leaves(param))
+
+
 def binarize(
     model: Model,
     *,
-    where: _convert.Selector | None = None,
-    real_inputs: _convert.Selector | None = None,
+    where: Selector | None = None,
+    real_inputs: Selector | None = None,
     kernel_quantizer: Quantizer | None = ste_sign,
     input_quantizer: Quantizer | None = ste_sign,
     pad_value: float = 0.0,
 ) -> Model:
     """A copy of `model` with binary layers, whose latent weights are the float model's kernels.
 
-    It converts `Linear`, `LinearGeneral` (attention's projections), `Conv` and `ConvTranspose`.
-    Layers that are already binary stay as they are.
+    It converts `Linear`, `LinearGeneral` (attention's projections), `Einsum`, `Conv` and `ConvTranspose`, and
+    warns of any other layer that has a kernel. Each keeps its output dtype. Binary layers stay as they are.
 
     Args:
         model: The float model. It is not changed.
@@ -49,17 +56,18 @@ def binarize(
         >>> [type(layer).__name__ for layer in binary.layers]
         ['Linear', 'BinaryLinear']
     """
+    modules(model)  # It refuses what is no NNX model.
     model = nnx.clone(model)
     layers = {
         path: layer
         for path, layer in modules(model).items()
-        if _convert.form_of(layer, BINARY_FORMS) and not isinstance(layer, Binary)
+        if _has_real_kernel(layer) and not isinstance(layer, Binary)
     }
-    plan = _convert.choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
+    plan = choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
+    model = retype(model, {path: form_of(layers[path], BINARY_FORMS) for path in plan})
+    layers = modules(model)
     for path, options in plan.items():
-        layer = layers[path]
-        object.__setattr__(layer, "__class__", _convert.form_of(layer, BINARY_FORMS))
         if "pad_value" in options:
-            layer.pad_value = options["pad_value"]
-        layer._adopt(_own_copy(options["kernel_quantizer"]), _own_copy(options["input_quantizer"]))
+            layers[path].pad_value = options.pop("pad_value")
+        layers[path]._adopt(**{name: _own_copy(option) for name, option in options.items()})
     return model

@@ -1,82 +1,96 @@
-"""Binary layers for Flax NNX."""
+"""Binary layers for Flax NNX. Flax's classes create the variables, and `forward` computes."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn.dtypes import promote_dtype
+from flax.typing import PaddingLike, PromoteDtypeFn
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from bamsprod_optax import _forward, _quantizers
-from bamsprod_optax._quantizers import Quantizer, ste_sign
+from bamsprod_optax._model import geometry
+from bamsprod_optax._model.forward import check_packed, check_pad_value, forward
+from bamsprod_optax._quant.encoding import Quantizer, by_value, check_quantizer
+from bamsprod_optax._quant.packed import Shape
+from bamsprod_optax._quant.quantizers import ste_sign
+
+_KERNEL_INIT = nnx.initializers.lecun_normal()
+# Flax 0.11 never lets an attribute that has held a module hold a function, so functions have other names.
+_FUNCTIONS = {"kernel_quantizer": "kernel_function", "input_quantizer": "input_function"}
+
+Sharding = NamedSharding | PartitionSpec | None
 
 
 class Binary(nnx.Module):
     """What turns one of Flax's layers into a binary one."""
 
-    _kind: ClassVar[str]
     _flax_layer: ClassVar[type]
-    bias: Any
+    _geometry: ClassVar[Callable[[Any], geometry.Geometry]]
 
-    def __init__(
-        self,
-        *args: Any,
-        kernel_quantizer: Quantizer | None = ste_sign,
-        input_quantizer: Quantizer | None = ste_sign,
-        **kwargs: Any,
-    ):
-        super().__init__(*args, **kwargs)
-        self._adopt(kernel_quantizer, input_quantizer)
+    keep_dtype = False
+    _observer = None  # `diagnose` sets it on its own copy.
 
-    def _adopt(self, kernel_quantizer: Quantizer | None, input_quantizer: Quantizer | None) -> None:
-        _forward.check_pad_value(getattr(self, "pad_value", 0))
+    def _adopt(self, kernel_quantizer: Quantizer | None, input_quantizer: Quantizer | None, keep_dtype: bool) -> None:
         self.binary_kernel = self.kernel
-        self._forget("kernel")
-        self.kernel_quantizer, self.input_quantizer = kernel_quantizer, input_quantizer
-
-    def _forget(self, name: str) -> None:
-        delattr(self, name)
-        nodes = vars(self)["_pytree__nodes"]
-        if isinstance(nodes, frozenset):  # Flax 0.11 keeps a deleted attribute on its list of data.
-            vars(self)["_pytree__nodes"] = nodes - {name}
+        del self.kernel
+        self.kernel_quantizer, self.input_quantizer, self.keep_dtype = kernel_quantizer, input_quantizer, keep_dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("kernel_quantizer", "input_quantizer"):
-            _forward.check_quantizer(name, value)
-            if name in vars(self):  # Flax fixes whether an attribute is a module or a function until it is deleted.
-                self._forget(name)
-            value = _quantizers.by_value(value)
+        if name in _FUNCTIONS:
+            check_quantizer(name, value)
+            for old in {name, _FUNCTIONS[name]} & vars(self).keys():
+                delattr(self, old)
+            if not isinstance(value, nnx.Module):
+                name, value = _FUNCTIONS[name], by_value(value)
         elif name == "kernel" and "binary_kernel" in vars(self):
             name = "binary_kernel"
         super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "kernel":
-            return self.binary_kernel
+        if (alias := (_FUNCTIONS | {"kernel": "binary_kernel"}).get(name)) in vars(self):
+            return vars(self)[alias]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def _flax_call(self, view: _forward.View, x: jax.Array, kernel: jax.Array, **kwargs: Any) -> jax.Array:
-        return self._flax_layer.__call__(_forward.View(view, kernel=nnx.Param(kernel)), x, **kwargs)
+    def _kernel_shape(self) -> Shape:
+        """Of one kernel, even while the layer holds a stack."""
+        return tuple(self.kernel_shape)
 
-    def _parameters(self, inputs: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        return self.binary_kernel[...], None if self.bias is None else self.bias[...]
+    def _multiply(self, inputs: jax.Array, geometry: geometry.Geometry, out_sharding: Sharding) -> jax.Array:
+        kernel, dtype = self.binary_kernel[...], getattr(self, "preferred_element_type", None)
+        check_packed(kernel, self.kernel_quantizer)
+        if self._observer:
+            self._observer(self, inputs, kernel)
+        return forward(
+            geometry,
+            inputs,
+            kernel,
+            None if self.bias is None else self.bias[...],
+            kernel_quantizer=self.kernel_quantizer,
+            input_quantizer=self.input_quantizer,
+            promote=lambda *arrays: self.promote_dtype(arrays, dtype=self.dtype),
+            options=dict(precision=self.precision, preferred_element_type=dtype, out_sharding=out_sharding),
+            keep_dtype=self.keep_dtype,
+        )
 
-    def _binary_call(self, inputs: jax.Array, **kwargs: Any) -> jax.Array:
-        return _forward.from_latent(self, inputs, **kwargs)
-
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        kwargs = {} if out_sharding is None else {"out_sharding": out_sharding}  # Flax 0.11 lacks it.
-        # `freeze` replaces the inner method, which leaves a subclass's own `__call__` in force.
-        return self._binary_call(inputs, **kwargs)
+    def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
+        return self._multiply(inputs, type(self)._geometry(self), out_sharding)
 
 
 class BinaryLinear(Binary, nnx.Linear):
     """`nnx.Linear` with a quantized kernel and input. The latent weights are named `binary_kernel`.
 
-    It takes every argument of `nnx.Linear`, and these. When both quantizers are the library's,
-    the sums are exact and come back as float32, whatever `dtype` the operands have.
+    It takes every argument of `nnx.Linear`, and these. When both quantizers declare an `Encoding`, as
+    the library's do, the sums are exact and come back as float32, whatever `dtype` the operands have.
 
     Args:
         kernel_quantizer: Applied to the latent weights. `None` leaves them real.
         input_quantizer: Applied to the input. Pass `None` in a first layer.
+        keep_dtype: Round the result to the dtype that `nnx.Linear` would return.
+        **newer: The arguments that later releases of Flax add, such as `kernel_metadata`.
 
     Examples:
         >>> layer = BinaryLinear(3, 1, kernel_init=nnx.initializers.constant(0.2), rngs=nnx.Rngs(0))
@@ -84,13 +98,68 @@ class BinaryLinear(Binary, nnx.Linear):
         [1.]
     """
 
-    _kind, _flax_layer = "dense", nnx.Linear
+    _flax_layer, _geometry = nnx.Linear, geometry.Dense
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        kernel_quantizer: Quantizer | None = ste_sign,
+        input_quantizer: Quantizer | None = ste_sign,
+        keep_dtype: bool = False,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = _KERNEL_INIT,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        dot_general: Callable[..., jax.Array] = lax.dot_general,
+        promote_dtype: PromoteDtypeFn = promote_dtype,
+        rngs: nnx.Rngs,
+        **newer: Any,
+    ):
+        super().__init__(
+            in_features,
+            out_features,
+            use_bias=use_bias,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            dot_general=dot_general,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            **newer,
+        )
+        self._adopt(kernel_quantizer, input_quantizer, keep_dtype)
+
+    def _kernel_shape(self) -> Shape:
+        return self.in_features, self.out_features
 
 
 class BinaryLinearGeneral(Binary, nnx.LinearGeneral):
-    """What `binarize` makes of attention's projections."""
+    """What `binarize` makes of `nnx.LinearGeneral`, as in attention's projections."""
 
-    _kind, _flax_layer = "general", nnx.LinearGeneral
+    _flax_layer, _geometry = nnx.LinearGeneral, geometry.General
+
+    def _kernel_shape(self) -> Shape:
+        return *self.batch_axis.values(), *self.in_features, *self.out_features
+
+
+class BinaryEinsum(Binary, nnx.Einsum):
+    """What `binarize` makes of `nnx.Einsum`."""
+
+    _flax_layer = nnx.Einsum
+
+    def _geometry(self, einsum_str: str | None = None) -> geometry.Geometry:
+        return geometry.Einsum(self, einsum_str or self.einsum_str, len(self.kernel_shape))
+
+    def __call__(  # type: ignore[override]
+        self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Sharding = None
+    ) -> jax.Array:
+        return self._multiply(inputs, self._geometry(einsum_str), out_sharding)
 
 
 class BinaryConv(Binary, nnx.Conv):
@@ -107,11 +176,60 @@ class BinaryConv(Binary, nnx.Conv):
         [1. 3. 3. 1.]
     """
 
-    _kind, _flax_layer = "conv", nnx.Conv
+    _flax_layer, _geometry = nnx.Conv, geometry.Conv
+    pad_value = 0.0
 
-    def __init__(self, *args: Any, pad_value: float = 0.0, **kwargs: Any):
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = 1,
+        *,
+        kernel_quantizer: Quantizer | None = ste_sign,
+        input_quantizer: Quantizer | None = ste_sign,
+        keep_dtype: bool = False,
+        pad_value: float = 0.0,
+        padding: PaddingLike = "SAME",
+        input_dilation: int | Sequence[int] | None = 1,
+        kernel_dilation: int | Sequence[int] | None = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        mask: jax.Array | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = _KERNEL_INIT,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        conv_general_dilated: Callable[..., jax.Array] = lax.conv_general_dilated,
+        promote_dtype: PromoteDtypeFn = promote_dtype,
+        rngs: nnx.Rngs,
+        **newer: Any,
+    ):
+        super().__init__(
+            in_features,
+            out_features,
+            kernel_size,
+            strides,
+            padding=padding,
+            input_dilation=input_dilation,
+            kernel_dilation=kernel_dilation,
+            feature_group_count=feature_group_count,
+            use_bias=use_bias,
+            mask=mask,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            conv_general_dilated=conv_general_dilated,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            **newer,
+        )
+        check_pad_value(pad_value)
         self.pad_value = pad_value
-        super().__init__(*args, **kwargs)
+        self._adopt(kernel_quantizer, input_quantizer, keep_dtype)
 
 
 class BinaryConvTranspose(Binary, nnx.ConvTranspose):
@@ -123,9 +241,55 @@ class BinaryConvTranspose(Binary, nnx.ConvTranspose):
         (1, 8, 5)
     """
 
-    _kind, _flax_layer = "conv_transpose", nnx.ConvTranspose
+    _flax_layer, _geometry = nnx.ConvTranspose, geometry.ConvTranspose
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: int | Sequence[int],
+        strides: int | Sequence[int] | None = None,
+        *,
+        kernel_quantizer: Quantizer | None = ste_sign,
+        input_quantizer: Quantizer | None = ste_sign,
+        keep_dtype: bool = False,
+        padding: PaddingLike = "SAME",
+        kernel_dilation: int | Sequence[int] | None = None,
+        use_bias: bool = True,
+        mask: jax.Array | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: lax.PrecisionLike = None,
+        kernel_init: nnx.Initializer = _KERNEL_INIT,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        transpose_kernel: bool = False,
+        promote_dtype: PromoteDtypeFn = promote_dtype,
+        rngs: nnx.Rngs,
+        **newer: Any,
+    ):
+        super().__init__(
+            in_features,
+            out_features,
+            kernel_size,
+            strides,
+            padding=padding,
+            kernel_dilation=kernel_dilation,
+            use_bias=use_bias,
+            mask=mask,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            kernel_init=kernel_init,
+            bias_init=bias_init,
+            transpose_kernel=transpose_kernel,
+            promote_dtype=promote_dtype,
+            rngs=rngs,
+            **newer,
+        )
+        self._adopt(kernel_quantizer, input_quantizer, keep_dtype)
 
 
 BINARY_FORMS: dict[type, type[Binary]] = {
-    form._flax_layer: form for form in (BinaryLinear, BinaryLinearGeneral, BinaryConv, BinaryConvTranspose)
+    form._flax_layer: form
+    for form in (BinaryLinear, BinaryLinearGeneral, BinaryEinsum, BinaryConv, BinaryConvTranspose)
 }

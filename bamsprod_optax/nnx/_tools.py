@@ -1,24 +1,60 @@
-"""Inspects, freezes and exports an NNX model. Each function runs a copy of it in evaluation mode."""
+"""Packs, inspects, freezes and exports an NNX model.
+
+Each function runs a copy of the model in evaluation mode, and passes it `sample` and `kwargs`.
+"""
 
 import os
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
 
+import optax
 from flax import nnx
+from jax.typing import ArrayLike
 
-from bamsprod_optax import _batch_stats, _diagnosis, _export, _freezing, _frozen, _network, _summary
-from bamsprod_optax.nnx._network import modules, open_model
+from bamsprod_optax._deploy import export as exporting
+from bamsprod_optax._deploy import frozen, loading
+from bamsprod_optax._deploy.frozen import FrozenModel
+from bamsprod_optax._model import batch_stats, weights
+from bamsprod_optax._model.calls import Call
+from bamsprod_optax._model.network import owner
+from bamsprod_optax._reports import diagnosis
+from bamsprod_optax._reports.diagnosis import Diagnosis
+from bamsprod_optax._reports.summary import Summary, summarize
+from bamsprod_optax.nnx._internals import modules, open_model, with_arrays
+
+Model = TypeVar("Model", bound=nnx.Module)
 
 
-def summary(model: nnx.Module, *sample: Any) -> _summary.Summary:
+def pack_weights(model: Model, *sample: Any, **kwargs: Any) -> Model:
+    """A copy of `model`, of the same class and in the same mode, whose quantized kernels are `PackedArray`s.
+
+    Its other methods, keywords, caches and transforms work as before. Save it as any NNX model, or with `export`.
+
+    Args:
+        model: The trained model. It is not changed.
+        *sample: Optional inputs. With them, a kernel that code outside its layer reads stays unpacked.
+        **kwargs: The model's keywords for that call.
+
+    Examples:
+        >>> layer, x = BinaryLinear(64, 10, rngs=nnx.Rngs(0)), jnp.ones((1, 64))
+        >>> packed = pack_weights(layer)
+        >>> packed.kernel[...], bool((packed(x) == layer(x)).all())
+        (PackedArray(float32[64, 10], sign, 80 bytes), True)
+    """
+    return with_arrays(model, weights.pack(*open_model(model, sample, kwargs)))
+
+
+def summary(model: nnx.Module, *sample: Any, **kwargs: Any) -> Summary:
     """Per layer: 1-bit and real parameters, 1-bit and real multiply-adds, and bytes in the saved file.
 
-    A multiply-add is 1-bit when both operands are. Only those of dense and conv layers are counted.
+    A multiply-add is 1-bit when both operands are. Those of every product with a weight are counted.
     Ternary weights count as 1-bit parameters, and take 2 bits in the file.
 
     Args:
         model: The model.
         *sample: Its inputs, usually a batch of one. Without them no multiply-adds are counted, and
             the size is that of `freeze` without a sample.
+        **kwargs: The model's keywords.
 
     Returns:
         A table that prints in a terminal or a notebook. Its `rows` and `total` hold the numbers.
@@ -31,16 +67,19 @@ def summary(model: nnx.Module, *sample: Any) -> _summary.Summary:
         -------  ------------  -----------  ----------  ---------  ------------
         total             640           10         640          0           120
     """
-    return _summary.summarize(open_model(model)[0], sample)
+    return summarize(*open_model(model, sample, kwargs))
 
 
-def diagnose(model: nnx.Module, *sample: Any, opt_state: Any = None) -> _diagnosis.Diagnosis:
+def diagnose(
+    model: nnx.Module, *sample: Any, opt_state: optax.OptState | nnx.Optimizer | None = None, **kwargs: Any
+) -> Diagnosis:
     """Says what is wrong with a binary network, in which layer, and what to change.
 
     Args:
         model: The model.
         *sample: A shuffled batch of at least 32 training inputs. A few hundred are better.
         opt_state: The optimizer's state, or the `nnx.Optimizer`. Flips are checked if it includes `track_flips`.
+        **kwargs: The model's keywords.
 
     Returns:
         A list of findings, each with a `kind`, a `layer` and a `message`. It prints as sentences.
@@ -50,16 +89,19 @@ def diagnose(model: nnx.Module, *sample: Any, opt_state: Any = None) -> _diagnos
         >>> [finding.kind for finding in diagnose(BinaryLinear(8, 4, rngs=nnx.Rngs(0)), pixels)]
         ['constant_sign']
     """
-    return _diagnosis.diagnose(*open_model(model), sample, getattr(opt_state, "opt_state", opt_state))
+    return diagnosis.diagnose(*open_model(model, sample, kwargs), getattr(opt_state, "opt_state", opt_state))
 
 
-def reestimate_batch_stats(model: nnx.Module, batches: Any) -> None:
+def reestimate_batch_stats(model: nnx.Module, batches: ArrayLike | Iterable[Any], **kwargs: Any) -> None:
     """Replaces, in place, each batch norm's running statistics with those of the current weights.
+
+    A norm that is called more than once gets the statistics of all its inputs together.
 
     Args:
         model: The model.
         batches: An array of shuffled training inputs, or an iterable of such arrays. For a model with
             several inputs, each item is a tuple of them.
+        **kwargs: The model's keywords, the same for every batch.
 
     Examples:
         >>> norm = nnx.BatchNorm(1, rngs=nnx.Rngs(0))
@@ -67,20 +109,22 @@ def reestimate_batch_stats(model: nnx.Module, batches: Any) -> None:
         >>> print(norm.mean[...], norm.var[...])
         [3.] [5.]
     """
-    network, arrays = open_model(model)
-    fresh, found = _batch_stats.reestimate(network, arrays, _batch_stats.as_batches(batches)), modules(model)
-    for path in _batch_stats.norms(network):
-        for name in ("mean", "var"):
-            getattr(found[path], name)[...] = fresh[_network.join(path, name)]
+    (network, arrays, _), found = open_model(model, (), kwargs), modules(model)
+    inputs = {name: value for name, value in kwargs.items() if name not in network.keywords}
+    calls = (Call.of(batch, inputs) for batch in batch_stats.as_batches(batches))
+    for name, value in batch_stats.reestimate(network, arrays, calls).items():
+        getattr(found[owner(name)], name.rpartition("/")[2])[...] = value
 
 
-def freeze(model: nnx.Module, *sample: Any) -> _frozen.FrozenModel:
-    """An inference model that holds only bits for its binary kernels, and gives the same sums.
+def freeze(model: nnx.Module, *sample: Any, **kwargs: Any) -> FrozenModel:
+    """A compiled function of the packed model in evaluation mode. It refuses a model that keeps state.
 
     Args:
         model: The trained model. It is not changed.
         *sample: Inputs of the usual shape. With them, a batch norm between a binary layer and a sign
             folds into one integer threshold per channel.
+        **kwargs: The model's keywords. Settings such as `train=False` become the frozen model's defaults.
+            Arrays are part of the sample.
 
     Examples:
         >>> layer, x = BinaryLinear(64, 10, use_bias=False, rngs=nnx.Rngs(0)), jnp.ones((1, 64))
@@ -88,26 +132,34 @@ def freeze(model: nnx.Module, *sample: Any) -> _frozen.FrozenModel:
         >>> frozen, bool((frozen(x) == layer(x)).all())
         (FrozenModel(1 packed layers, 0 folded, 80 bytes), True)
     """
-    return _freezing.freeze(*open_model(model), sample)
+    return frozen.freeze(*open_model(model, sample, kwargs))
 
 
-def export(model: nnx.Module, path: str | os.PathLike[str], *sample: Any) -> None:
+def export(model: nnx.Module, path: str | os.PathLike[str], *sample: Any, **kwargs: Any) -> None:
     """Freezes `model` into a file, and keeps the file only if it agrees with `model` on `sample`.
 
     Args:
-        model: The trained model.
+        model: The trained or packed model.
         path: Its suffix picks the format: `.safetensors` for `load`, or `.stablehlo` or `.onnx`, which
             run without this library at any batch size.
         *sample: A batch of real inputs.
+        **kwargs: As for `freeze`.
     """
-    _export.export(*open_model(model), path, sample)
+    exporting.export(path, *open_model(model, sample, kwargs))
 
 
-def load(path: str | os.PathLike[str], model: nnx.Module) -> _frozen.FrozenModel:
+def load(
+    path: str | os.PathLike[str], model: nnx.Module, *sample: Any, check_outputs: bool = True, **kwargs: Any
+) -> FrozenModel:
     """Reads a `.safetensors` file that `export` or `FrozenModel.save` wrote.
+
+    It refuses a model whose layers differ, or whose outputs on a synthetic batch are not those in the file.
 
     Args:
         path: The file.
         model: A model of the same design. Its weights are not read, so `nnx.eval_shape` can build it.
+        *sample: Needed only if the inputs are pytrees of your own classes, which the file cannot describe.
+        check_outputs: `False` compares only the layers, and saves one compilation.
+        **kwargs: As for `freeze`. The file remembers settings that are plain values, such as `train=False`.
     """
-    return _frozen.load(path, open_model(model)[0])
+    return loading.load(path, *open_model(model, sample, kwargs), check_outputs)

@@ -1,0 +1,182 @@
+"""Folds a batch norm between a binary layer and a sign into one integer threshold per channel.
+
+It is a pass over the traced graph, and runs again for each new kind of call, which may take another branch.
+"""
+
+import collections
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from bamsprod_optax._model import graph
+from bamsprod_optax._model.geometry import Conv, Dense
+from bamsprod_optax._model.network import Arrays, Network, Trace, join, owner
+from bamsprod_optax._quant.quantizers import SIGN_INPUT, plus_minus
+
+KINDS = Dense.kind, Conv.kind  # Their outputs are on the last axis.
+_CAST, _POOL = "convert_element_type", "reduce_window_max"
+
+
+class Fold(NamedTuple):
+    norm: str
+    # The dtypes under 32 bits that the sums pass through. The thresholds hold their rounding. Version 1 omits them.
+    rounding: tuple[str, ...] | None
+
+
+class Chain(NamedTuple):
+    """From one call of a layer to the result of its norm."""
+
+    layer: str
+    fold: Fold
+    links: list[tuple[graph.Equation, int]]  # each computation, and which of its operands carries the sums
+
+
+def replaced(layer: str, norm: str) -> set[str]:
+    """The names of the arrays that a fold makes needless, where they exist."""
+    return {join(layer, "scale"), join(layer, "bias"), *(join(norm, name) for name in ("mean", "var", "scale", "bias"))}
+
+
+def _pools_each_channel(step: graph.Step) -> bool:
+    if step.name != _POOL:
+        return False
+    params = step.equation.params
+    return params["window_dimensions"][-1] == params["window_strides"][-1] == 1 and not any(params["padding"][-1])
+
+
+class _Flow:
+    def __init__(self, trace: Trace):
+        self.returned = set(map(id, trace.jaxpr.outvars))
+        self.readers = collections.defaultdict(list)
+        for step in trace.steps:
+            for index, atom in enumerate(step.equation.invars):
+                self.readers[id(atom)].append((step, index))
+
+    def sole_readers(self, step: graph.Step) -> Iterator[tuple[graph.Step, int]]:
+        """The steps that follow, for as long as each result has one reader."""
+        while len(step.equation.outvars) == 1:
+            result = id(step.equation.outvars[0])
+            if result in self.returned or len(self.readers[result]) != 1:
+                return
+            ((step, index),) = self.readers[result]
+            yield step, index
+
+    def only_signs_read(self, step: graph.Step) -> bool:
+        def keeps_signs(reader: graph.Step) -> bool:
+            moves = reader.name in ("reshape", "squeeze", "transpose", _POOL, *graph.IDENTITIES)
+            cast = reader.name == _CAST and reader.equation.params["new_dtype"] in (jnp.float32, jnp.bfloat16)
+            return (moves or cast) and len(reader.equation.outvars) == 1 and self.only_signs_read(reader)
+
+        result = id(step.equation.outvars[0])
+        readers = [reader for reader, _ in self.readers[result]]
+        return result not in self.returned and all(r.label == SIGN_INPUT or keeps_signs(r) for r in readers)
+
+
+def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.Step) -> Chain | None:
+    """Matches exactly: the layer's scale and bias, any pooling, then `(x - mean) * f(var, scale) + bias`."""
+
+    def expect(name: str, path: str, *arrays: str) -> list[tuple[str, set[str]]]:
+        names = {join(path, array) for array in arrays} & network.shapes.keys()
+        return [(name, names)] if names else []
+
+    expected = [("mul", {join(layer, "scale")})] * scaled + expect("add", layer, "bias")
+    norm, links, rounding = None, [], set()
+    for step, index in flow.sole_readers(sums):
+        if step.name in graph.IDENTITIES or (_pools_each_channel(step) and norm is None and not expected):
+            continue
+        others = set().union(*(origin.sources for place, origin in enumerate(step.operands) if place != index))
+        if step.name == "sub" and index == 0 and len(others) == 1 and norm is None and not expected:
+            norm = owner(*others)
+            if norm not in network.layers or not network.layers[norm].normalizes_last_axis:
+                return None
+            expected = [
+                ("sub", {join(norm, "mean")}),
+                *expect("mul", norm, "var", "scale"),
+                *expect("add", norm, "bias"),
+            ]
+        if step.name != _CAST and not (expected and expected.pop(0) == (step.name, others)):
+            return None
+        dtype = graph.dtype(step.equation.outvars[0])
+        if not jnp.issubdtype(dtype, jnp.floating):
+            return None
+        rounding |= {dtype.name} if dtype.itemsize < 4 else set()
+        links.append((step.equation, index))
+        if norm is not None and not expected:
+            return Chain(layer, Fold(norm, tuple(sorted(rounding))), links) if flow.only_signs_read(step) else None
+    return None
+
+
+def find_chains(network: Network, trace: Trace, scaled: Mapping[str, bool]) -> list[Chain]:
+    """`scaled` says, for each layer that may fold, whether its kernel has a scale."""
+    flow, layer, chains = _Flow(trace), None, []
+    for step in trace.steps:
+        if step.label == graph.KERNEL:
+            layer = next((owner(name) for name in step.operands[0].sources), None)
+        elif step.label == graph.SIGN_SUMS and layer in scaled:
+            chains.append(_chain(network, flow, layer, scaled[layer], step))
+    return [chain for chain in chains if chain]
+
+
+def still_read(trace: Trace, chains: Iterable[Chain]) -> frozenset[str]:
+    """What the outputs depend on once `chains` are folded."""
+    bypassed = {id(equation): index for chain in chains for equation, index in chain.links}
+    outputs = graph.analyse(trace.jaxpr, trace.origins, bypassed)[1][: len(trace.outputs)]
+    return trace._replace(outputs=outputs).read
+
+
+def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
+    """Bisects each channel's sums, up to ±`largest`, through the model's own arithmetic, so as to keep its rounding."""
+    constants = [
+        atom for equation, index in chain.links for atom in equation.invars if atom is not equation.invars[index]
+    ]
+    first, index = chain.links[0]
+    *batch, channels = graph.shape(first.invars[index])
+
+    @jax.jit
+    def bisect(inputs: list[Any]) -> tuple[jax.Array, jax.Array]:
+        values = dict(zip(map(id, constants), graph.replay(trace.jaxpr, inputs, wanted=constants), strict=True))
+
+        def positive(sums: jax.Array) -> jax.Array:
+            y = sums.astype(graph.dtype(first.invars[index])).reshape(*[1] * len(batch), channels)
+            for equation, _ in chain.links:
+                (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in equation.invars])
+            return y.ravel() >= 0
+
+        top = jnp.full(channels, largest, jnp.int32)
+        inverted = positive(-top) > positive(top)
+        top = jnp.where(inverted, top, top)  # It takes the channels' sharding, as the loop's carry must.
+
+        def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            low, high = bounds
+            middle = (low + high) // 2
+            fires = positive(middle) != inverted
+            return jnp.where(fires, low, jnp.minimum(middle + 1, high)), jnp.where(fires, middle, high)
+
+        return jax.lax.fori_loop(0, (2 * largest + 2).bit_length(), halve, (-top, top + 1))[1], inverted
+
+    abstract = (isinstance(value, jax.ShapeDtypeStruct) for value in trace.inputs)
+    found = bisect([None if skip else value for value, skip in zip(trace.inputs, abstract, strict=True)])
+    return dict(zip((join(chain.fold.norm, name) for name in ("threshold", "inverted")), found, strict=True))
+
+
+def run(trace: Trace, chains: Sequence[Chain], arrays: Arrays) -> Any:
+    """The traced call, with a comparison in place of each chain."""
+    carried = {id(equation): index for chain in chains for equation, index in chain.links}
+    norms = {id(chain.links[-1][0]): chain.fold.norm for chain in chains}
+
+    def rule(equation: graph.Equation, operands: Sequence[Any]) -> list[Any]:
+        if id(equation) not in carried:
+            return graph.bind(equation, operands)
+        sums = operands[carried[id(equation)]]
+        if id(equation) not in norms:
+            return [sums]
+        threshold, inverted = (
+            jax.lax.broadcast_to_rank(arrays[join(norms[id(equation)], name)], sums.ndim)
+            for name in ("threshold", "inverted")
+        )
+        signs = plus_minus(sums, (sums >= threshold.astype(sums.dtype)) != inverted)
+        return [signs.astype(graph.dtype(equation.outvars[0]))]
+
+    results = graph.replay(trace.jaxpr, trace.inputs, rule)
+    return jax.tree.unflatten(jax.tree.structure(trace.result), results[: len(trace.outputs)])

@@ -1,0 +1,84 @@
+"""`FrozenModel`, and how a trained model becomes one."""
+
+import dataclasses
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bamsprod_optax._deploy import files, fingerprint, folding
+from bamsprod_optax._deploy.program import Program
+from bamsprod_optax._model import weights
+from bamsprod_optax._model.calls import Call, shapes_of
+from bamsprod_optax._model.network import Arrays, Network, Trace
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class FrozenModel:
+    """An inference function whose binary kernels are bits. `freeze` and `load` return one.
+
+    Call it as you would the model; it compiles itself. It is also a pytree, so it can be passed to
+    `jax.jit` or `jax.device_put`.
+
+    Attributes:
+        arrays: Everything that its file stores, by name.
+    """
+
+    arrays: dict[str, jax.Array]
+    _program: Program = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        return self._program.compiled(self.arrays, Call.of(inputs, keywords))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a safetensors file, atomically. `load` reads it."""
+        program = self._program
+        check = fingerprint.take(program, self.arrays)
+        files.write(path, files.Contents(self.arrays, program.folds, program.settings(), check))
+
+    def __repr__(self) -> str:
+        size = sum(array.size * array.dtype.itemsize for array in self.arrays.values())
+        return (
+            f"FrozenModel({len(self._program.packed)} packed layers, {len(self._program.folds)} folded, {size:,} bytes)"
+        )
+
+
+def choose_folds(program: Program, trace: Trace) -> dict[str, folding.Chain]:
+    """Sets `program.folds` to those whose arrays nothing else reads, and returns a chain for each."""
+    chains = program.chains(trace)
+    while True:
+        # A layer folds with one norm, and a norm with one layer.
+        by_layer = {chain.layer: chain for chain in {chain.fold.norm: chain for chain in chains}.values()}
+        chains = [chain for chain in chains if chain.layer in by_layer and chain.fold == by_layer[chain.layer].fold]
+        read = folding.still_read(trace, chains)
+        safe = [chain for chain in chains if not read & folding.replaced(chain.layer, chain.fold.norm)]
+        if len(safe) == len(chains):
+            program.folds = {layer: chain.fold for layer, chain in by_layer.items()}
+            return by_layer
+        chains = safe
+
+
+def freeze(network: Network, arrays: Arrays, sample: Call | None) -> FrozenModel:
+    for name, array in arrays.items():
+        for leaf in jax.tree.leaves(array):
+            if isinstance(leaf, jax.ShapeDtypeStruct):
+                raise TypeError(f"{name!r} has a shape but no values. Freeze the trained model, or `load` a file.")
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.isnan(leaf).any():
+                raise ValueError(f"{name!r} holds NaN, so training diverged. Freeze an earlier checkpoint.")
+    packed = weights.pack(network, arrays, sample)
+    program = Program.of(network, packed)
+    stored = program.store(packed)
+    if sample is None:
+        return FrozenModel(stored, program)
+    trace, program.sample = program.trace(stored, sample), shapes_of(sample)
+    program.check_stateless(trace)
+    for layer, chain in choose_folds(program, trace).items():
+        kernel = program.packed[network.kernels[layer].name]
+        term = max(1, abs(int(network.layers[layer].settings.get("pad_value", 0))))
+        stored |= folding.thresholds(trace, chain, term * kernel._layout.inputs)
+    shapes = program.shapes()
+    program.spare = {name: np.asarray(array) for name, array in stored.items() if name not in shapes}
+    return FrozenModel({name: stored[name] for name in shapes}, program)

@@ -1,0 +1,55 @@
+"""The arrays that a frozen model stores. This is the file format: see docs/deployment.md."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+
+from bamsprod_optax._quant import bits
+from bamsprod_optax._quant.packed import PackedArray, layout_of, over_axes
+
+
+@jax.jit
+def to_stored(packed: PackedArray) -> tuple[jax.Array, jax.Array | None]:
+    """`ceil(size / 32)` words a plane, whatever the kernel's shape, and each distinct scale once."""
+    layout = layout_of(packed)
+    groups, rest = divmod(layout.inputs, bits.WORD)
+
+    def plane(words: jax.Array) -> jax.Array:
+        matrix = layout.as_matrix(words)
+        tail = bits.unpack(matrix[groups:], rest, axis=0) > 0
+        return jnp.concatenate([matrix[:groups].ravel(), bits.pack_bits(tail.ravel())])
+
+    def one(words: tuple[jax.Array, ...], scale: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
+        if scale is not None:
+            scale = scale.max().ravel() if packed.encoding.scale == "tensor" else scale.ravel()
+        return jnp.stack(list(map(plane, words))), scale
+
+    stack = layout.stack_axes(packed.ndim)
+    return over_axes(one, stack, tuple(range(len(stack))))(packed.words, packed.scale)
+
+
+def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -> PackedArray:
+    """The inverse of `to_stored`. For a whole number of words of inputs, it only reshapes."""
+    layout = layout_of(like)
+    (groups, rest), outputs = divmod(layout.inputs, bits.WORD), math.prod(layout.outputs)
+
+    def plane(words: jax.Array) -> jax.Array:
+        matrix = words[: groups * outputs].reshape(groups, outputs)
+        if rest:
+            tail = (bits.unpack(words[groups * outputs :], rest * outputs) > 0).reshape(rest, outputs)
+            # Written out, because XLA's CPU reductions are slow.
+            last = functools.reduce(jnp.bitwise_or, (row.astype(jnp.uint32) << bit for bit, row in enumerate(tail)))
+            matrix = jnp.concatenate([matrix, last[None]])
+        return layout.from_matrix(matrix, layout.word_shape)
+
+    def one(planes: jax.Array, scale: jax.Array | None) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
+        if scale is not None:
+            scale = jnp.expand_dims(jnp.broadcast_to(scale, outputs).reshape(layout.outputs), layout.contracted)
+        return tuple(map(plane, planes)), scale
+
+    stack = layout.stack_axes(like.ndim)
+    words, scale = over_axes(one, tuple(range(len(stack))), stack)(planes, scale)
+    return dataclasses.replace(like, words=words, scale=scale)

@@ -1,0 +1,1 @@
+"""Exact products, and products that read bits. `product` is the only way in."""

@@ -1,0 +1,76 @@
+"""Which layers `binarize` converts, and into what."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from bamsprod_optax._model.forward import check_pad_value
+from bamsprod_optax._optim.masks import BINARY_KERNEL
+from bamsprod_optax._quant.encoding import Quantizer, check_quantizer
+
+Selector = Callable[[str, Any], bool]
+Plan = dict[str, dict[str, Any]]  # for each chosen path, the arguments that its binary form adds
+Forms = Mapping[type, Any]  # from each of Flax's layers to its binary class
+
+_KERNEL_NAME = re.compile(r".*(kernel|weight).*|w|w_.*|.*_w|lora_[ab]", re.IGNORECASE)
+
+
+def form_of(layer: object, forms: Forms) -> Any:
+    """The binary class for one of Flax's layers, or `None` for any other module."""
+    return next((form for flax_layer, form in forms.items() if isinstance(layer, flax_layer)), None)
+
+
+def is_plain(layer: object, flax_layer: type) -> bool:
+    """Whether `layer` computes just what Flax's class does."""
+    return isinstance(layer, flax_layer) and type(layer).__call__ is flax_layer.__call__
+
+
+def is_real_kernel(name: str, ndim: int) -> bool:
+    return ndim > 1 and name != BINARY_KERNEL and _KERNEL_NAME.fullmatch(name) is not None
+
+
+def choose(
+    layers: dict[str, Any],
+    forms: Forms,
+    where: Selector | None,
+    real_inputs: Selector | None,
+    kernel_quantizer: Quantizer | None,
+    input_quantizer: Quantizer | None,
+    pad_value: float,
+) -> Plan:
+    """`layers` are the modules that hold a real kernel."""
+    for name, selector in (("where", where), ("real_inputs", real_inputs)):
+        if not (selector is None or callable(selector)):
+            raise TypeError(f"`{name}` must be a function, such as `lambda path, layer: path != 'head'`.")
+    check_quantizer("kernel_quantizer", kernel_quantizer)
+    check_quantizer("input_quantizer", input_quantizer)
+    check_pad_value(pad_value)
+    plan, left = {}, {}
+    for path, layer in layers.items():
+        form = form_of(layer, forms)
+        is_einsum = hasattr(layer, "einsum_str")
+        # A `where` may read attributes that only dense and conv layers have.
+        with contextlib.suppress(*[AttributeError] * (form is None or is_einsum)):
+            if where is not None and not where(path, layer):
+                continue
+            if form and is_plain(layer, form._flax_layer):
+                inputs = None if real_inputs is not None and real_inputs(path, layer) else input_quantizer
+                plan[path] = dict[str, Any](kernel_quantizer=kernel_quantizer, input_quantizer=inputs, keep_dtype=True)
+                plan[path] |= {"pad_value": pad_value} if hasattr(form, "pad_value") else {}
+                continue
+            if form and not is_einsum:
+                raise TypeError(f"{path!r} has its own `__call__`, which would be lost. Leave it out with `where`.")
+        left[path] = type(layer).__name__
+    if not plan:
+        known = [path for path in layers if path not in left]
+        unknown = f" It cannot convert {left}." if left else ""
+        raise ValueError(f"`binarize` has nothing to convert. `where` can choose among {known}.{unknown}")
+    if left:
+        warnings.warn(
+            f"`binarize` cannot convert {left}, so their kernels stay real. Rewrite them with `binary_dot` or a "
+            "binary layer, or leave them out with `where`.",
+            stacklevel=3,
+        )
+    return plan

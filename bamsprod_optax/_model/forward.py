@@ -1,0 +1,179 @@
+"""A binary layer's forward pass, on latent or packed weights, for NNX, Linen and plain JAX."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from bamsprod_optax._kernels.exact import Operation
+from bamsprod_optax._kernels.product import Product, multiply
+from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple
+from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS
+from bamsprod_optax._quant import packed
+from bamsprod_optax._quant.encoding import SIGN, Axes, Quantizer, check_quantizer, encoding_of, factor
+from bamsprod_optax._quant.packed import PackedArray
+from bamsprod_optax._quant.quantizers import ste_sign
+
+Kernel = jax.Array | PackedArray
+Promote = Callable[..., Any]  # from several arrays, or `None`s, to the same in the dtype of the computation
+
+
+def check_pad_value(pad_value: object) -> None:
+    if not isinstance(pad_value, int | float | np.number) or not math.isfinite(pad_value):
+        raise ValueError(f"`pad_value` is {pad_value!r}. Pass a finite number, usually 0, 1 or -1.")
+
+
+def check_packed(kernel: Kernel, quantizer: Quantizer | None) -> None:
+    """For a layer, whose quantizer may have changed since its kernel was packed."""
+    if isinstance(kernel, PackedArray) and (quantizer is None or encoding_of(quantizer) not in (None, kernel.encoding)):
+        raise ValueError(
+            f"The kernel was packed as {kernel.encoding}, but the layer's `kernel_quantizer` is {quantizer}. "
+            "Build the model as it was when packed, or pack its latent weights again."
+        )
+
+
+def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geometry) -> tuple[Kernel, jax.Array | None]:
+    if not isinstance(kernel, PackedArray):
+        return factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
+    packed.check_part(kernel)
+    layout, scale = kernel._layout, kernel.scale
+    if kernel.ndim != len(layout.shape):
+        raise ValueError(f"The packed kernel is a stack, of shape {kernel.shape}. Slice it with `scan` or `vmap`.")
+    if kernel.encoding.scale == "output" and layout.contracted != geometry.contracted:
+        raise ValueError(
+            f"The kernel has a scale per output, and was packed for sums over the axes {layout.contracted}, "
+            f"not {geometry.contracted}. Pack it for this product."
+        )
+    if scale is not None and kernel.encoding.scale == "tensor":
+        scale = scale.max(keepdims=True)  # The copies are equal, and a sharded axis cannot be indexed.
+    return dataclasses.replace(kernel, words=checkpoint_name(kernel.words, KERNEL), scale=None), scale
+
+
+def _spread(values: jax.Array, places: Axes, like: jax.Array) -> jax.Array:
+    """Puts the axes of `values` at `places`, which rise, among those of `like`."""
+    return lax.expand_dims(values.astype(like.dtype), [axis for axis in range(like.ndim) if axis not in places])
+
+
+def forward(
+    geometry: Geometry,
+    x: jax.Array,
+    kernel: Kernel,
+    bias: jax.Array | None,
+    *,
+    kernel_quantizer: Quantizer | None,
+    input_quantizer: Quantizer | None,
+    promote: Promote,
+    options: dict[str, Any],
+    keep_dtype: bool = False,
+) -> jax.Array:
+    """`options` are the keywords of the product, such as `precision`."""
+    x, is_packed = jnp.asarray(x), isinstance(kernel, PackedArray)
+    declared = kernel._layout.declared if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer) is not None
+    inputs = encoding_of(input_quantizer) if declared or is_packed else None
+    # A scale that differs along the sum, or that the border lacks, cannot be applied after it.
+    whole = inputs is not None and not (inputs.scale == "output" or (inputs.scale and geometry.pad_value))
+    options = {name: value for name, value in options.items() if value is not None or name == "precision"}
+
+    stand_in = jnp.zeros((1,) * kernel.ndim, kernel.dtype)  # `promote` takes only arrays.
+    float_dtype = jnp.result_type(x, float)
+
+    def flax_dtype(*arrays: jax.Array | None) -> np.dtype:
+        x, kernel, bias = jax.eval_shape(promote, *arrays)
+        product = options.get("preferred_element_type") or jnp.result_type(x, kernel)
+        return jnp.result_type(product, product if bias is None else bias)
+
+    kept = flax_dtype(x, stand_in, bias) if keep_dtype else None
+    input_scale = None
+    if whole:
+        x, input_scale = factor(input_quantizer, x, tuple(range(x.ndim - 1)))
+        x = x.astype(float_dtype)
+    elif input_quantizer is not None:
+        x = input_quantizer(x)
+    if is_packed and not declared and kept is None:  # Its sums are now exact, but its dtype stays that of training.
+        kept = flax_dtype(x, stand_in, None)
+
+    levels, scale = _factor_kernel(kernel, kernel_quantizer, geometry)
+    if geometry.mask is not None:
+        if geometry.mask.shape != kernel.shape:
+            raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
+        levels = (packed.levels_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
+    operand = stand_in if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
+    if inputs is None or whole:
+        x, operand, _ = promote(x, operand, None)
+    else:
+        x, operand = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
+        options |= dict(precision=lax.Precision.HIGHEST, preferred_element_type=x.dtype)
+
+    products = []
+
+    def multiply_by_kernel(operation: Operation, x: jax.Array) -> jax.Array:
+        products.append(Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None))
+        return multiply(products[0], x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
+
+    y, places = geometry.sums(x, kernel.shape, multiply_by_kernel)
+    if products[0].is_whole and inputs == SIGN and declared and geometry.mask is None:
+        y = checkpoint_name(y, SIGN_SUMS)
+    order = np.argsort(places).tolist()
+    if scale is not None:
+        y = y * _spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
+    if input_scale is not None:
+        y = y * input_scale.reshape(()).astype(float_dtype).astype(y.dtype)  # Rounded as the quantizer's values are.
+    if bias is not None:
+        sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
+        y = y + _spread(bias.reshape([sizes[index] for index in order]), places, y)
+    return y if kept is None else y.astype(kept)
+
+
+def _promote(x: jax.Array, kernel: jax.Array, bias: None) -> tuple[jax.Array, jax.Array, None]:
+    dtype = jnp.result_type(x, kernel, float)
+    return x.astype(dtype), kernel.astype(dtype), bias
+
+
+def binary_dot(
+    inputs: ArrayLike,
+    kernel: ArrayLike | PackedArray,
+    dimension_numbers: lax.DotDimensionNumbers | None = None,
+    *,
+    kernel_quantizer: Quantizer | None = ste_sign,
+    input_quantizer: Quantizer | None = ste_sign,
+    precision: lax.PrecisionLike = None,
+    out_sharding: jax.sharding.NamedSharding | jax.sharding.PartitionSpec | None = None,
+) -> jax.Array:
+    """The product of a binary dense layer, for latent weights in training or a `PackedArray` afterwards.
+
+    When both quantizers declare an `Encoding`, the sums are exact and come back as float32.
+
+    Args:
+        inputs: The input, before its quantizer.
+        kernel: Latent weights, or a `PackedArray`.
+        dimension_numbers: As in `lax.dot_general`. By default, the input's last axis meets the kernel's first.
+        kernel_quantizer: Applied to latent weights. A `PackedArray` is quantized already.
+        input_quantizer: Applied to the input. Pass `None` in a first layer.
+        precision: As in `lax.dot_general`.
+        out_sharding: As in `lax.dot_general`.
+
+    Examples:
+        >>> x, w = jnp.array([0.7, 4.0, -0.1]), jnp.full((3, 1), 0.2)
+        >>> print(binary_dot(x, w), binary_dot(x, PackedArray.quantize(w)))
+        [1.] [1.]
+    """
+    check_quantizer("kernel_quantizer", kernel_quantizer)
+    check_quantizer("input_quantizer", input_quantizer)
+    contracted, batch = ((as_tuple(a), as_tuple(b)) for a, b in dimension_numbers or ((-1, 0), ((), ())))
+    return forward(
+        Contraction(contracted, batch),
+        jnp.asarray(inputs),
+        kernel if isinstance(kernel, PackedArray) else jnp.asarray(kernel),
+        None,
+        kernel_quantizer=kernel_quantizer,
+        input_quantizer=input_quantizer,
+        promote=_promote,
+        options=dict(precision=precision, out_sharding=out_sharding),
+    )

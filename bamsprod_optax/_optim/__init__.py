@@ -1,0 +1,1 @@
+"""The optimizers and their metrics. They need only JAX and Optax."""

@@ -1,0 +1,114 @@
+"""BAMSProd as one call for a whole model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from bamsprod_optax import _checks
+from bamsprod_optax._optim import masks, transforms
+
+
+def _decay_and_scale(
+    binary_rate: optax.ScalarOrSchedule,
+    real_rate: optax.ScalarOrSchedule,
+    weight_decay: float,
+    mask: masks.Mask,
+    binary: masks.Mask,
+) -> optax.GradientTransformation:
+    """Decoupled decay, then each leaf's learning rate.
+
+    Optax's own links change their state with their arguments. With this one, a checkpoint
+    written under a constant rate also opens under a schedule.
+    """
+
+    def decayed(params: optax.Params) -> Any:
+        return masks.resolve(params, True if mask is None else mask, "mask")
+
+    def init(params: optax.Params) -> optax.ScaleByScheduleState:
+        decayed(params)  # Refuse a bad mask now, not at the first step.
+        return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
+
+    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[Any, Any]:
+        rates = {
+            True: transforms.value_at(binary_rate, state.count),
+            False: transforms.value_at(real_rate, state.count),
+        }
+
+        def scale(step: jax.Array, weights: jax.Array, is_binary: bool, decays: bool) -> jax.Array:
+            if decays and (isinstance(weight_decay, jax.Array) or weight_decay):
+                step = step + jnp.asarray(weight_decay, step.dtype) * weights
+            return -jnp.asarray(rates[is_binary], step.dtype) * step
+
+        updates = jax.tree.map(scale, updates, params, masks.binary_mask(params, binary), decayed(params))
+        return updates, optax.ScaleByScheduleState(optax.safe_increment(state.count))
+
+    return optax.GradientTransformation(init, update)
+
+
+def bamsprod(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: optax.ScalarOrSchedule = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    *,
+    real_learning_rate: optax.ScalarOrSchedule | None = None,
+    band_rate: optax.ScalarOrSchedule = transforms.BAND_RATE,
+    min_learning_rate: float = transforms.MIN_LEARNING_RATE,
+    weight_decay: float = 0.0,
+    mask: masks.Mask = None,
+    mu_dtype: DTypeLike | None = None,
+    binary: masks.Mask = None,
+) -> optax.GradientTransformationExtraArgs:
+    """BAMSProd (Liu et al., arXiv:2009.13799), for a model that mixes binary and real parameters.
+
+    A binary leaf takes the step `w = clip(w - lr * m / (sqrt(clip(v_hat, lower, upper)) + eps), -1, 1)`,
+    where `v_hat` is AMSGrad's second moment and the band `[lower, upper]` closes as quantization error
+    accumulates. Every other leaf takes a plain AMSGrad step and is never clipped.
+
+    Args:
+        learning_rate: A rate or a schedule. 0.01 is a good start.
+        b1: Decay of the first moment, or a schedule.
+        b2: Decay of the second moment.
+        eps: Added to the denominator.
+        real_learning_rate: A separate rate for the real leaves. They have no band to protect them,
+            so set it when `learning_rate` is high.
+        band_rate: How fast the band closes, or a schedule. 0 leaves it open.
+        min_learning_rate: The band does not slow a typical weight below this rate.
+        weight_decay: Decoupled decay, multiplied by the learning rate as in `optax.adamw`.
+        mask: Which leaves decay: a tree of bools, or a function that returns one. By default, all.
+        mu_dtype: The dtype in which the first moment is stored.
+        binary: Which leaves are binary; see `binary_mask`.
+
+    Examples:
+        >>> params = {"binary_kernel": jnp.array([0.5, -0.25]), "bias": jnp.array(0.0)}
+        >>> loss = lambda p: (ste_sign(p["binary_kernel"]) @ jnp.array([1.0, -1.0]) + p["bias"] + 2) ** 2
+        >>> tx = bamsprod(0.1)
+        >>> state = tx.init(params)
+        >>> for _ in range(8):
+        ...     updates, state = tx.update(jax.grad(loss)(params), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(ste_sign(params["binary_kernel"]))
+        [-1.  1.]
+    """
+    if real_learning_rate is None:
+        real_learning_rate = learning_rate
+    scale = transforms.scale_by_bamsprod(
+        b1,
+        b2,
+        eps,
+        learning_rate=learning_rate,
+        band_rate=band_rate,
+        min_learning_rate=min_learning_rate,
+        mu_dtype=mu_dtype,
+        binary=binary,
+    )
+    _checks.in_range("real_learning_rate", real_learning_rate, 0)
+    _checks.in_range("weight_decay", weight_decay, 0)
+    return optax.chain(
+        scale,
+        _decay_and_scale(learning_rate, real_learning_rate, weight_decay, mask, binary),
+        transforms.project_latent_weights(binary),
+    )

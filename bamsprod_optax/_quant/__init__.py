@@ -1,0 +1,1 @@
+"""Quantizers, their encodings and packed arrays. They need only JAX."""

@@ -1,0 +1,26 @@
+"""ReActNet's activations (Liu et al., arXiv:2003.03488), with one parameter per channel."""
+
+import jax
+import jax.numpy as jnp
+
+from bamsprod_optax._quant.encoding import SIGN, Quantizer, encoding_of
+
+INITIAL_SLOPE = 0.25
+NO_SCHEDULED_SIGN = "The model has no `ScheduledSign`. Pass one as a layer's `input_quantizer` or `kernel_quantizer`."
+
+
+def _per_channel(vector: jax.Array, x: jax.Array) -> jax.Array:
+    if vector.shape != x.shape[-1:]:
+        raise ValueError(f"The input has {x.shape[-1]} channels, not {len(vector)}. Set `num_features` to match.")
+    return jax.lax.broadcast_to_rank(vector, x.ndim)
+
+
+def rsign(x: jax.Array, threshold: jax.Array, sign: Quantizer) -> jax.Array:
+    if encoding_of(sign) != SIGN:
+        raise TypeError(f"`sign` is {sign!r}. Pass a declared sign, such as `approx_sign`.")
+    return sign(x - _per_channel(threshold, x))
+
+
+def rprelu(x: jax.Array, threshold: jax.Array, slope: jax.Array, shift: jax.Array) -> jax.Array:
+    x = x - _per_channel(threshold, x)
+    return jnp.where(x > 0, x, _per_channel(slope, x) * x) + _per_channel(shift, x)

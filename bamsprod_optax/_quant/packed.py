@@ -1,0 +1,291 @@
+"""A quantized kernel as bits."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from bamsprod_optax._quant import bits, sharding
+from bamsprod_optax._quant.encoding import Axes, Encoding, Quantizer, encoding_of, factor, split_values
+from bamsprod_optax._quant.quantizers import ste_sign
+
+Shape = tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How one kernel maps to words. Pickles hold these fields."""
+
+    shape: Shape
+    contracted: Axes  # the axes that a product sums over, in order
+    dtype: np.dtype  # of the latent weights
+    declared: bool  # whether the quantizer declared the encoding, or it was read from the values
+    stacked: Axes = ()  # the axes of a stack of kernels, if they do not lead
+
+    @property
+    def inputs(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.contracted)
+
+    @property
+    def outputs(self) -> Shape:
+        return tuple(size for axis, size in enumerate(self.shape) if axis not in self.contracted)
+
+    @property
+    def word_shape(self) -> Shape:
+        """It has the kernel's axes, so that the kernel's `PartitionSpec` also fits its words."""
+        shape = list(self.shape)
+        if self.contracted and shape[self.contracted[-1]] % bits.WORD == 0:
+            shape[self.contracted[-1]] //= bits.WORD
+            return tuple(shape)
+        for axis in self.contracted:
+            shape[axis] = bits.word_count(self.inputs) if axis == self.contracted[0] else 1
+        return tuple(shape)
+
+    def as_matrix(self, array: jax.Array) -> jax.Array:
+        """A kernel or its words, as (inputs, outputs)."""
+        count = len(self.contracted)
+        moved = jnp.moveaxis(array, self.contracted, range(count))
+        return moved.reshape(math.prod(moved.shape[:count]), math.prod(moved.shape[count:]))
+
+    def from_matrix(self, matrix: jax.Array, shape: Shape) -> jax.Array:
+        moved = matrix.reshape((*(shape[axis] for axis in self.contracted), *self.outputs))
+        return jnp.moveaxis(moved, range(len(self.contracted)), self.contracted)
+
+    def stack_axes(self, ndim: int) -> Axes:
+        count = ndim - len(self.shape)
+        return self.stacked if count == len(self.stacked) else tuple(range(count))
+
+
+def over_axes(function: Callable[..., Any], inputs: Axes, outputs: Axes) -> Callable[..., Any]:
+    """`jax.vmap` over several axes, each tuple in rising order."""
+    for source, target in zip(inputs, outputs, strict=True):
+        function = jax.vmap(function, source, target)
+    return function
+
+
+class _NotLatentError(TypeError, AttributeError):
+    """Also an `AttributeError`, so that `hasattr` still answers."""
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise _NotLatentError(
+        "This kernel is packed, so its latent weights are gone. Multiply by it with its layer or `binary_dot`, or "
+        "read its quantized values with `unpack()`. Given a sample, `pack_weights` and `freeze` leave a kernel "
+        "unpacked if other code reads it."
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PackedArray:
+    """A quantized kernel at one bit a weight, or two for ternary levels. `binary_dot` and the binary layers take it.
+
+    It is a pytree whose leaves have the kernel's axes, so `scan`, `vmap` and `shard_map` slice it as they would the
+    kernel. It is not an array: arithmetic on it raises a `TypeError`.
+
+    Attributes:
+        words: One `uint32` array for signs. Ternary levels are the mean of two.
+        scale: One value for each output, or `None`.
+        encoding: The levels, and how many of the scales differ.
+
+    Examples:
+        >>> kernel = PackedArray.quantize(jnp.full((64, 8), -0.5), scaled_sign)
+        >>> kernel
+        PackedArray(float32[64, 8], sign, 96 bytes)
+        >>> print(kernel.unpack()[0, 0], binary_dot(jnp.ones(64), kernel)[0])
+        -0.5 -32.0
+    """
+
+    words: tuple[jax.Array, ...]
+    scale: jax.Array | None
+    encoding: Encoding = dataclasses.field(metadata={"static": True})
+    _layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def quantize(kernel: ArrayLike, quantizer: Quantizer = ste_sign, axis: int | Sequence[int] = 0) -> "PackedArray":
+        """Quantizes latent weights and packs them. For a stack of kernels, use `jax.vmap`.
+
+        Args:
+            kernel: The latent weights.
+            quantizer: As in training. Under a transform it must declare its `Encoding`.
+            axis: The axes of the inputs, which the product sums over.
+        """
+        kernel = jnp.asarray(kernel)
+        contracted = tuple(sorted(np.lib.array_utils.normalize_axis_tuple(axis, kernel.ndim)))
+        return pack_kernel(kernel, quantizer, contracted, as_matrix=True)
+
+    def unpack(self) -> jax.Array:
+        """The quantized values."""
+        levels = levels_of(self, self.dtype)
+        return levels if self.scale is None else (levels * self.scale).astype(self.dtype)
+
+    @property
+    def shape(self) -> Shape:
+        """The kernel's shape, with any stacked axes."""
+        stack, sizes = self._layout.stack_axes(self.ndim), iter(layout_of(self).shape)
+        return tuple(size if axis in stack else next(sizes) for axis, size in enumerate(self.words[0].shape))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the latent weights."""
+        return self._layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.words[0].ndim
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
+
+    def __getitem__(self, index: object) -> "PackedArray":
+        return self if index is ... else _refuse()  # `variable[...]` is how NNX reads a value.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(np.ndarray, name):
+            _refuse()
+        raise AttributeError(f"'PackedArray' object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        if not all(getattr(plane, "dtype", None) == jnp.uint32 for plane in self.words):  # A tree of specs, say.
+            return f"PackedArray(words={self.words}, scale={self.scale})"
+        return f"PackedArray({self.dtype}{list(self.shape)}, {self.encoding.levels}, {self.nbytes:,} bytes)"
+
+    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+
+
+def is_packed(node: object) -> bool:
+    return isinstance(node, PackedArray)
+
+
+def layout_of(packed: PackedArray) -> Layout:
+    """The layout of what the leaves hold now: `shard_map` hands each device a part of the kernel."""
+    layout, words = packed._layout, packed.words[0]
+    stack = layout.stack_axes(words.ndim)
+    held = [size for axis, size in enumerate(words.shape) if axis not in stack]
+    if words.dtype != jnp.uint32 or len(held) != len(layout.shape):
+        raise TypeError(
+            f"The words of a packed kernel of shape {layout.shape} were changed to {words.dtype}{list(words.shape)}. "
+            "Code that maps over parameters must skip it: pass `is_leaf=lambda x: isinstance(x, PackedArray)`."
+        )
+    shape = []
+    for axis, (size, count, part) in enumerate(zip(layout.shape, layout.word_shape, held, strict=True)):
+        if part != count and (size * part % count or (axis in layout.contracted and layout.inputs % bits.WORD)):
+            raise ValueError(
+                f"A packed kernel of shape {layout.shape} was split along axis {axis}, but not between words. "
+                f"Give each part a multiple of {bits.WORD} inputs, or split another axis."
+            )
+        shape.append(size if part == count else size * part // count)
+    return dataclasses.replace(layout, shape=tuple(shape))
+
+
+def check_part(packed: PackedArray) -> None:
+    """Latent weights are quantized after `shard_map` splits them. Packed ones were quantized before."""
+    whole, part = packed._layout, layout_of(packed)
+    shared = {None: (), "output": whole.contracted, "tensor": range(len(whole.shape))}
+    axes = shared[packed.encoding.scale if whole.declared else "tensor"]
+    if any(whole.shape[axis] != part.shape[axis] for axis in axes):
+        raise ValueError(
+            f"A kernel was packed whole, as {whole.shape}, and is used in parts of {part.shape}. In training each "
+            "part has its own scale, so the results would differ. Shard it with `jit` instead of `shard_map`, or "
+            "use a quantizer that declares no scale, or one per output while only outputs are split."
+        )
+
+
+def levels_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
+    layout = layout_of(packed)
+    stack = layout.stack_axes(packed.ndim)
+
+    def one(words: tuple[jax.Array, ...]) -> jax.Array:
+        first, *rest = (bits.unpack(layout.as_matrix(plane), layout.inputs, 0, dtype) for plane in words)
+        return layout.from_matrix((first + rest[0]) / 2 if rest else first, layout.shape)
+
+    return sharding.left_to_the_compiler(
+        over_axes(one, stack, stack), packed.words, result=lambda like: sharding.fitted(like, packed.shape)
+    )
+
+
+def _pack_one(
+    layout: Layout, quantizer: Quantizer, as_matrix: bool, kernel: jax.Array
+) -> tuple[tuple[jax.Array, ...], jax.Array | None, jax.Array]:
+    """Both planes and the scale. Also whether there are NaN weights, values that do not fit, and zeros."""
+    levels, scale = factor(quantizer, kernel, layout.contracted, as_matrix)
+    if not layout.declared:
+        levels, scale = split_values(levels, kernel, Encoding("ternary", "output"), layout.contracted)
+    used = (levels != 0).any(layout.contracted, keepdims=True)
+    declared = encoding_of(quantizer)
+    if scale is not None:
+        if declared is None or declared.levels == "sign":  # Signs can hold a column of zeros only in its scale.
+            scale = jnp.where(used, scale, 0)
+        scale = jnp.broadcast_to(scale, used.shape)
+    # A ternary 0 is +1 in the first plane and -1 in the second.
+    matrices = (bits.pack_bits(layout.as_matrix(plane).T).T for plane in (levels >= 0, levels > 0))
+    faults = jnp.isnan(kernel).any(), jnp.isnan(levels).any(), ((levels == 0) & used).any()
+    return tuple(layout.from_matrix(matrix, layout.word_shape) for matrix in matrices), scale, jnp.stack(faults)
+
+
+def pack_kernel(
+    kernel: Any,
+    quantizer: Quantizer,
+    contracted: Axes,
+    as_matrix: bool,
+    stacked: Axes = (),
+    name: str = "the kernel",
+    assume: Encoding | None = None,
+) -> PackedArray:
+    """`kernel` may be a `ShapeDtypeStruct`. Where no values can show an undeclared encoding, `assume` gives it."""
+    encoding, abstract = encoding_of(quantizer), isinstance(kernel, jax.ShapeDtypeStruct)
+    shape = tuple(size for axis, size in enumerate(kernel.shape) if axis not in stacked)
+    leading = tuple(range(len(stacked)))
+    dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
+    layout = Layout(shape, contracted, dtype, encoding is not None, () if stacked == leading else stacked)
+    pack = over_axes(functools.partial(_pack_one, layout, quantizer, as_matrix), stacked, leading)
+
+    @jax.jit
+    def run(kernel: jax.Array) -> tuple[Any, jax.Array]:
+        *parts, faults = sharding.left_to_the_compiler(pack, kernel, result=sharding.replicated)
+        return jax.tree.map(lambda part: jnp.moveaxis(part, leading, stacked), parts), faults.any(leading)
+
+    parts, faults = jax.eval_shape(run, kernel) if abstract else run(kernel)
+    if not (abstract or isinstance(faults, jax.core.Tracer)):
+        diverged, unfit, zeros = faults.tolist()
+        if diverged:
+            raise ValueError(f"There is NaN in {name}, so training diverged. Pack or freeze an earlier checkpoint.")
+        if unfit:
+            raise ValueError(
+                f"The quantizer of {name}, {quantizer}, does not return {encoding or 'signs or ternary levels'} times "
+                "at most one scale per output, so bits cannot hold it. Use `ste_sign`, `scaled_sign` or `ternary`."
+            )
+        assume = Encoding("ternary" if zeros else "sign", "output")
+    if (encoding := encoding or assume) is None:
+        raise ValueError(
+            f"The quantizer of {name}, {quantizer}, declares no encoding, and there are no values to read one from. "
+            "Set its `encoding` to an `Encoding`, or pack concrete weights outside `jit` and `vmap`."
+        )
+    words, scale = jax.tree.map(lambda part: sharding.place(part, sharding.placement(kernel)), parts)
+    return PackedArray(words[: 1 + (encoding.levels == "ternary")], scale, encoding, layout)
+
+
+def splittable(packed: PackedArray, spec: Sequence[Any]) -> tuple[Any, ...]:
+    """A kernel's sharding annotation, less the axes along which some leaf cannot follow it."""
+
+    def follows(leaf: Any, axis: int) -> bool:
+        placed = sharding.placement(leaf)
+        if leaf.shape[axis] == packed.shape[axis] or (placed and any(placed.spec[axis : axis + 1])):
+            return True
+        return placed is None and leaf.shape[axis] % 8 == 0  # The mesh is unknown. Few split an axis more finely.
+
+    leaves = jax.tree.leaves(packed)
+    return tuple(names if all(follows(leaf, axis) for leaf in leaves) else None for axis, names in enumerate(spec))

@@ -1,0 +1,160 @@
+"""Signs with surrogate gradients, and the scaled quantizers for kernels."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike
+
+from bamsprod_optax import _checks
+from bamsprod_optax._quant.encoding import SIGN, Axes, Encoding, Factors, declares, with_slope
+
+# Labels the input of a sign in a jaxpr, where `freeze` looks for it.
+SIGN_INPUT = "bamsprod_sign_input"
+
+
+def _as_float(x: ArrayLike) -> jax.Array:
+    x = jnp.asarray(x)
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def plus_minus(x: jax.Array, positive: jax.Array) -> jax.Array:
+    """±1 in the dtype of `x`. NaN passes, so that divergence shows."""
+    one = jnp.ones((), x.dtype)
+    return jnp.where(jnp.isnan(x), x, jnp.where(positive, one, -one))
+
+
+def _sign(x: ArrayLike, slope: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    named = checkpoint_name(_as_float(x), SIGN_INPUT)
+    return with_slope(named, plus_minus(named, named >= 0), slope(_widen(named)))
+
+
+@declares(SIGN)
+def ste_sign(x: ArrayLike, clip: float | None = 1.0) -> jax.Array:
+    """The sign, with a straight-through gradient of 1 where `|x| <= clip` (everywhere for `None`).
+
+    As for every sign here, ±0 gives +1 and NaN stays NaN.
+
+    Examples:
+        >>> x = jnp.array([-2.0, -0.0, 1.0])
+        >>> print(ste_sign(x), jax.vmap(jax.grad(ste_sign))(x))
+        [-1.  1.  1.] [0. 1. 1.]
+    """
+    if clip is None or (isinstance(clip, float) and clip == jnp.inf):
+        return _sign(x, jnp.ones_like)
+    _checks.in_range("clip", clip, 0, open_low=True)
+    return _sign(x, lambda x: jnp.abs(x) <= clip)
+
+
+@declares(SIGN)
+def approx_sign(x: ArrayLike) -> jax.Array:
+    """The sign, with Bi-Real Net's gradient `2 * (1 - |x|)` inside [-1, 1].
+
+    Examples:
+        >>> print(jax.grad(approx_sign)(0.25))
+        1.5
+    """
+    return _sign(x, lambda x: 2 * jnp.maximum(1 - jnp.abs(x), 0))
+
+
+@declares(SIGN)
+def swish_sign(x: ArrayLike, beta: float = 5.0) -> jax.Array:
+    """The sign, with the SwishSign gradient `beta * (2 - u * tanh(u / 2)) / (1 + cosh(u))`, `u = beta * x`.
+
+    Examples:
+        >>> print(jax.grad(swish_sign)(0.0))
+        5.0
+    """
+    _checks.in_range("beta", beta, 0, open_low=True)
+
+    def slope(x: jax.Array) -> jax.Array:
+        u = jnp.clip(beta * x, -80, 80)  # Beyond this `cosh` overflows, and the slope is 0.
+        return beta * (2 - u * jnp.tanh(u / 2)) / (1 + jnp.cosh(u))
+
+    return _sign(x, slope)
+
+
+@declares(SIGN)
+def tanh_sign(x: ArrayLike, sharpness: ArrayLike = 1.0) -> jax.Array:
+    """The sign, with IR-Net's gradient `max(1, t) * (1 - tanh(t * x)**2)`, `t = sharpness`.
+
+    `sharpness` may be traced, so it can follow a schedule without a recompile.
+
+    Examples:
+        >>> print(jax.grad(tanh_sign)(0.0, 0.1), jax.grad(tanh_sign)(0.0, 10.0))
+        1.0 10.0
+    """
+    _checks.in_range("sharpness", sharpness, 0, open_low=True)
+    return _sign(x, lambda x: jnp.maximum(sharpness, 1) * (1 - jnp.tanh(sharpness * x) ** 2))
+
+
+@declares(SIGN)
+def stochastic_sign(x: ArrayLike, key: jax.Array) -> jax.Array:
+    """+1 with probability `clip((x + 1) / 2, 0, 1)`, else -1, with the gradient of `ste_sign`.
+
+    Examples:
+        >>> print(stochastic_sign(jnp.array([-1.0, 1.0]), jax.random.key(0)))
+        [-1.  1.]
+    """
+    x = _as_float(x)
+    wide = _widen(x)
+    noise = jax.random.uniform(key, x.shape, wide.dtype, -1, 1)
+    return with_slope(x, plus_minus(x, wide > noise), jnp.abs(x) <= 1)
+
+
+def _mean_magnitude(w: jax.Array, axes: Axes | None) -> jax.Array:
+    if w.size == 0:
+        return jnp.zeros((1,) * w.ndim, w.dtype)
+    return jax.lax.stop_gradient(jnp.mean(jnp.abs(w), axes, keepdims=True))
+
+
+def _scaled_sign_factors(w: jax.Array, axes: Axes, per_channel: bool = False) -> Factors:
+    return Factors(ste_sign(w), _mean_magnitude(_as_float(w), axes if per_channel else None))
+
+
+def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False) -> Factors:
+    wide = _widen(_as_float(w))
+    scale = _mean_magnitude(wide, axes if per_channel else None) + 1e-5
+    ratio = wide / scale
+    return Factors(with_slope(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
+
+
+def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool) -> jax.Array:
+    w = _as_float(w)
+    levels, scale = factors(w, tuple(range(w.ndim - 1)), per_channel and w.ndim > 1)
+    return (levels * scale).astype(w.dtype)
+
+
+@declares(Encoding("sign", "tensor"), _scaled_sign_factors)
+def scaled_sign(w: ArrayLike, per_channel: bool = False) -> jax.Array:
+    """The paper's `alpha * sign(w)`, with `alpha = mean(|w|)`. No gradient flows through `alpha`.
+
+    Args:
+        w: A kernel, with output channels on the last axis.
+        per_channel: One `alpha` per output channel, not one per tensor.
+
+    Examples:
+        >>> print(scaled_sign(jnp.array([0.25, -0.75])))
+        [ 0.5 -0.5]
+    """
+    return _scaled(_scaled_sign_factors, w, per_channel)
+
+
+@declares(Encoding("ternary", "tensor"), _ternary_factors)
+def ternary(w: ArrayLike, per_channel: bool = False) -> jax.Array:
+    """BitNet b1.58's weights, `s * clip(round(w / s), -1, 1)` with `s = mean(|w|) + 1e-5`. The gradient is 1.
+
+    Args:
+        w: A kernel, with output channels on the last axis.
+        per_channel: One `s` per output channel, not one per tensor.
+
+    Examples:
+        >>> print(ternary(jnp.array([0.1, -0.5, 0.9])).round(3))
+        [ 0.  -0.5  0.5]
+    """
+    return _scaled(_ternary_factors, w, per_channel)

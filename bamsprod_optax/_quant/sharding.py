@@ -1,0 +1,62 @@
+"""Where packed arrays live on a mesh."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+Tree = TypeVar("Tree")
+Spec = tuple[str | tuple[str, ...] | None, ...]  # an entry for every axis
+
+
+def explicit_sharding(x: Any) -> NamedSharding | None:
+    """The sharding in the type of `x`, if it splits any axis."""
+    sharding = getattr(x, "sharding", None) if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).sharding
+    split = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes and any(sharding.spec)
+    return sharding if split else None
+
+
+def placement(x: Any) -> NamedSharding | None:
+    """The sharding of an array on a mesh. Under a transform, only an explicit one is known."""
+    if isinstance(x, jax.core.Tracer):
+        return explicit_sharding(x)
+    sharding = getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
+    """`sharding`, less the axes that do not divide `shape`."""
+
+    def divides(names: Any, size: int) -> bool:
+        return size % math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) == 0
+
+    spec = [names if divides(names, size) else None for names, size in zip(sharding.spec, shape, strict=False)]
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec))
+
+
+def place(x: Any, sharding: NamedSharding | None) -> Any:
+    if sharding is None:
+        return x
+    sharding = fitted(sharding, x.shape)
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+    return jax.sharding.reshard(x, sharding) if isinstance(x, jax.core.Tracer) else jax.device_put(x, sharding)
+
+
+def replicated(sharding: NamedSharding | None) -> NamedSharding | None:
+    return sharding and NamedSharding(sharding.mesh, PartitionSpec())
+
+
+def left_to_the_compiler(function: Callable[..., Tree], *arguments: Any, result: Callable[..., Any]) -> Tree:
+    """Calls `function`, whose reshapes and slices an Explicit mesh would refuse.
+
+    `result(sharding)` gives the result's shardings from that of the first sharded argument.
+    """
+    sharding = next(filter(None, map(explicit_sharding, jax.tree.leaves(arguments))), None)
+    if sharding is None:
+        return function(*arguments)
+    with jax.sharding.use_abstract_mesh(sharding.mesh):
+        axes = sharding.mesh.explicit_axes
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=result(sharding))(*arguments)

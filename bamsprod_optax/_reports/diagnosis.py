@@ -1,0 +1,206 @@
+"""Finds the usual reasons why a binary network stops learning. docs/diagnosis.md lists the thresholds."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from bamsprod_optax._model import batch_stats
+from bamsprod_optax._model.batch_stats import Tally
+from bamsprod_optax._model.calls import Call
+from bamsprod_optax._model.network import Arrays, Network, join, owner
+from bamsprod_optax._optim import masks, metrics
+from bamsprod_optax._optim.bop import BopState
+from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
+from bamsprod_optax._quant.encoding import Quantizer
+from bamsprod_optax._quant.packed import is_packed
+
+MIN_STEPS = 50
+MIN_EXAMPLES = 32
+
+
+class Finding(NamedTuple):
+    """One fault. `kind` is a name that the manual lists, and `message` says what to change."""
+
+    kind: str
+    layer: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.layer or 'The model'}: {self.message}"
+
+
+class Diagnosis(list[Finding]):
+    """What `diagnose` returns: a list of `Finding`s. It prints as sentences, and says what was not checked."""
+
+    unchecked = ""
+
+    def __repr__(self) -> str:
+        return "\n".join([*map(str, self or ["No problem found."]), self.unchecked]).strip()
+
+
+def _quantized(quantizer: Quantizer | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`quantizer(x)`, and the share of `x` through which it passes no gradient."""
+    value, slope = jax.jvp(quantizer or (lambda x: x), (x,), (jnp.ones_like(x),))
+    return value, jnp.mean(jnp.abs(slope) < 1e-3)
+
+
+def _observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, dict[str, float]], dict[str, Tally]]:
+    """Per binary layer, shares measured on the sample; and the sample's batch statistics."""
+    # `scan`, `vmap` and `shard_map` run one call in parts. Those with the same kernel are judged together.
+    parts: dict[str, dict[tuple[int, float], list[Arrays]]] = {}
+    sites = itertools.count()
+
+    def keep(path: str, site: int, kernel: jax.Array, part: Arrays) -> None:
+        parts[path][site, float(kernel)].append(jax.device_get(part))
+
+    def observer(path: str, layer: Any, x: jax.Array, latent: jax.Array) -> None:
+        x = jnp.asarray(x, float)
+        signs, blocked = _quantized(layer.input_quantizer, x)
+        rows = tuple(range(x.ndim - 1))
+        part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=_quantized(layer.kernel_quantizer, latent)[1])
+        part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
+        parts.setdefault(path, collections.defaultdict(list))
+        jax.debug.callback(functools.partial(keep, path, next(sites)), latent.sum(), part)
+
+    def shares(parts: list[Arrays]) -> dict[str, float]:
+        whole = jax.tree.map(lambda *values: np.array(values, np.float64), *parts)
+        constant = np.mean(whole["low"].min(0) == whole["high"].max(0)) * whole["binary"].all()
+        return {name: whole[name].mean() for name in ("nan", "blocked", "stuck")} | {"constant": constant}
+
+    @jax.jit
+    def measure(arrays: Arrays, sample: Call) -> dict[str, Tally]:
+        # With the batch's own statistics, stale ones are not mistaken for another fault.
+        return batch_stats.tallies(network, network.apply(arrays, sample, observer, measure=True)[1])
+
+    fresh = jax.device_get(measure(arrays, sample))
+    jax.effects_barrier()
+    # A layer may be stacked, or called more than once. Its worst call counts.
+    calls = {path: list(map(shares, found.values())) for path, found in parts.items() if found}
+    return {path: jax.tree.map(lambda *values: max(values), *found) for path, found in calls.items()}, fresh
+
+
+def _not_finite(arrays: Arrays, seen: dict[str, dict[str, float]]) -> list[Finding]:
+    real = {name: array for name, array in arrays.items() if jnp.issubdtype(jnp.result_type(array), jnp.floating)}
+    broken = {owner(name): name for name, array in real.items() if jnp.isnan(array).any()}
+    cure = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
+    if broken:
+        return [Finding("nan", path, f"`{name}` holds NaN. {cure}") for path, name in broken.items()]
+    first = [path for path, shares in seen.items() if shares["nan"]][:1]
+    return [Finding("nan", path, "NaN reaches its input. Check the data and the layers before it.") for path in first]
+
+
+def _signal_faults(seen: dict[str, dict[str, float]]) -> Iterator[Finding]:
+    for path, shares in seen.items():
+        if shares["stuck"] > 0.05:
+            yield Finding(
+                "weights_outside_window",
+                path,
+                f"{shares['stuck']:.0%} of its latent weights lie where the kernel quantizer passes no gradient, "
+                "so they cannot flip back. End the optimizer with `project_latent_weights()`, and quantize kernels "
+                "with `ste_sign`.",
+            )
+        if shares["constant"] > 0.9:
+            yield Finding(
+                "constant_sign",
+                path,
+                f"{shares['constant']:.0%} of its input channels have the same sign for every example, so they carry "
+                "nothing. Remove any ReLU before the sign, or centre the input; in a first layer, set "
+                "`input_quantizer=None`.",
+            )
+        elif shares["blocked"] > 0.8:
+            yield Finding(
+                "activations_outside_window",
+                path,
+                f"{shares['blocked']:.0%} of its inputs lie outside the straight-through window, so little gradient "
+                "reaches the layers before it. Put a batch norm before the sign.",
+            )
+
+
+def _stale_statistics(network: Network, arrays: Arrays, fresh: dict[str, Tally], examples: int) -> Iterator[Finding]:
+    for path, tally in fresh.items():
+        mean, var = (np.asarray(arrays[join(path, name)], np.float64) for name in ("mean", "var"))
+        epsilon = network.layers[path].settings["epsilon"] if path in network.layers else 1e-5
+        std, true_std = np.sqrt(var + epsilon), np.sqrt(tally.var + epsilon)
+        gaps = np.maximum(np.abs(mean - tally.mean) / true_std, np.abs(np.log(std / true_std)))
+        gap = np.median(np.where(tally.size > 0, gaps, 0), -1).max()  # The worst of a stack.
+        if gap > 0.15 + 2 / np.sqrt(examples):
+            yield Finding(
+                "stale_batch_stats",
+                path,
+                f"its running statistics are about {gap:.1f} standard deviations from this sample's, so evaluation "
+                "differs from training. Call `reestimate_batch_stats`, or lower the batch norm's momentum.",
+            )
+
+
+def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]]:
+    """The index, layer and leaf of each binary kernel in a tree shaped like the parameters."""
+    paths = {kernel.name: path for path, kernel in network.kernels.items() if kernel.quantizer or kernel.is_module}
+    for index, (name, leaf) in enumerate(masks.by_name(tree).items()):
+        name = name if name in paths else name.removeprefix("params/")
+        if name in paths:
+            yield index, paths[name], leaf
+
+
+def _treated_as_real(network: Network, opt_state: optax.OptState | None) -> Iterator[Finding]:
+    for state in metrics.states(opt_state, ScaleByBAMSProdState | BopState):
+        flags = state.binary if isinstance(state, BopState) else state.band.binary
+        for index, path, _ in _kernels(network, state.mu):
+            if not flags[index]:
+                yield Finding(
+                    "treated_as_real",
+                    path,
+                    "the optimizer treats its kernel as real, so nothing keeps it in [-1, 1]. "
+                    "Mark it in `binary=`, or leave that argument out.",
+                )
+
+
+def _flip_faults(network: Network, state: metrics.TrackFlipsState) -> Iterator[Finding]:
+    for _, path, history in _kernels(network, state.history):
+        shares = metrics.flip_metrics(history)
+        if shares["never_flipped"] > 0.995:
+            yield Finding(
+                "frozen",
+                path,
+                f"{shares['never_flipped']:.1%} of its weights have not flipped in {state.count[...]} steps. Raise the "
+                "learning rate or start with smaller latent weights, and check that a gradient reaches it.",
+            )
+        elif shares["oscillating"] > 0.1:
+            yield Finding(
+                "thrashing",
+                path,
+                f"{shares['oscillating']:.0%} of its weights flipped back and forth in the last {metrics.WINDOW} "
+                "steps. Lower the learning rate or let it decay; with `bamsprod`, raise `band_rate`.",
+            )
+
+
+def diagnose(network: Network, arrays: Arrays, sample: Call | None, opt_state: optax.OptState | None) -> Diagnosis:
+    examples = sample.examples if sample else 0
+    if sample is None or examples < MIN_EXAMPLES:
+        raise ValueError(
+            f"`diagnose` got {examples} examples. Pass a batch of at least {MIN_EXAMPLES} training inputs."
+        )
+    if not network.kernels:
+        raise ValueError("The model has no binary layer to diagnose. Use the binary layers, or `binarize` it.")
+    if any(map(is_packed, arrays.values())):
+        raise ValueError("`diagnose` reads the latent weights, which a packed model lacks. Pass the trained model.")
+    seen, fresh = _observe(network, arrays, sample)
+    if broken := _not_finite(arrays, seen):
+        return Diagnosis(broken)  # NaN spoils every other measurement.
+    tracked = [state for state in metrics.states(opt_state, metrics.TrackFlipsState) if state.count[...] >= MIN_STEPS]
+    diagnosis = Diagnosis([*_treated_as_real(network, opt_state), *_signal_faults(seen)])
+    diagnosis += [finding for state in tracked for finding in _flip_faults(network, state)]
+    diagnosis += _stale_statistics(network, arrays, fresh, examples)
+    if not tracked:
+        diagnosis.unchecked = (
+            f"Flips were not checked: chain `track_flips()`, train for {MIN_STEPS} steps or more, and pass `opt_state`."
+        )
+    if missed := batch_stats.unmeasured(network, arrays, sample, fresh):
+        diagnosis.unchecked = f"{diagnosis.unchecked}\nThe statistics of {missed} could not be measured.".strip()
+    return diagnosis
