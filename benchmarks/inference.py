@@ -14,8 +14,10 @@ import numpy as np
 import onnxruntime
 from flax import nnx
 
-from bamsprod_optax import _onnx, ste_sign
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax import ste_sign
+from bamsprod_optax._deploy import onnx
+from bamsprod_optax._model.calls import Call
 from bamsprod_optax.training._recipes import conv, mlp
 from benchmarks._machine import RESULTS, describe
 from benchmarks._models import as_float
@@ -51,7 +53,8 @@ def measure(name: str, larq_python: Path | None) -> dict:
         bnn.export(model, exported := Path(folder) / "model.onnx", images[:4])
         sizes = {"file": saved.stat().st_size, "onnx_file": exported.stat().st_size}
         free = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 28, 28, 1"), np.float32)
-        graphs = {"our export": exported.read_bytes(), "float32": _onnx.convert(lambda x: real(x), [free])}
+        float_graph = onnx.convert(jax.make_jaxpr(lambda x: real(x))(free), Call.of([free], {}), None)
+        graphs = {"our export": exported.read_bytes(), "float32": float_graph}
     sessions = {label: onnxruntime.InferenceSession(data) for label, data in graphs.items()}
     result = sizes | {
         "binary_weights": total.binary_params,

@@ -73,6 +73,15 @@ def call(model, *inputs):
     return model(*inputs)
 
 
+class Wired(nnx.Module):
+    def __init__(self, wiring):
+        self.layer, self.norm = bnn.BinaryLinear(8, 8, rngs=nnx.Rngs(0)), nnx.BatchNorm(8, rngs=nnx.Rngs(0))
+        self.wiring = wiring
+
+    def __call__(self, x):
+        return self.wiring(self.layer, self.norm, x)
+
+
 class Scanned(nnx.Module):
     def __init__(self, width=40, quantizer=bo.scaled_sign):
         def build(key):

@@ -1,3 +1,4 @@
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ X, KEY = normal(0, 20, 3), jax.random.key(0)
 def in_both_apis(name, params):
     """The output and the gradient of its sum, from NNX and from Linen."""
     module, linen = getattr(bnn, name)(3), getattr(bln, name)()
-    assert_equal(nnx.state(module), linen.init(KEY, X))
+    assert_equal(nnx.state(module), linen.init(KEY, X)["params"])
     nnx.update(module, jax.tree.map(jnp.asarray, params))
     yield module(X), nnx.grad(lambda module: module(X).sum())(module)
     yield linen.apply({"params": params}, X), jax.grad(lambda p: linen.apply({"params": p}, X).sum())(params)
@@ -26,7 +27,7 @@ def in_both_apis(name, params):
 def test_rsign():
     shifted = X - (threshold := normal(1, 3))
     for result in in_both_apis("RSign", {"threshold": threshold}):
-        assert_close(result, (signs(shifted), -np.maximum(2 - 2 * np.abs(shifted), 0).sum(0)))
+        assert_close(result, (signs(shifted), {"threshold": -np.maximum(2 - 2 * np.abs(shifted), 0).sum(0)}))
 
 
 def test_rprelu():
@@ -34,7 +35,7 @@ def test_rprelu():
     expected = np.where(gamma < X, X - gamma + zeta, beta * (X - gamma) + zeta)
     gradients = np.full(3, len(X)), ((gamma >= X) * (X - gamma)).sum(0), -np.where(gamma < X, 1, beta).sum(0)
     for result in in_both_apis("RPReLU", {"threshold": gamma, "slope": beta, "shift": zeta}):
-        assert_close(result, (expected, gradients))
+        assert_close(result, (expected, dict(zip(("shift", "slope", "threshold"), gradients, strict=True))))
 
 
 def test_wrong_width_is_not_broadcast():
@@ -44,19 +45,19 @@ def test_wrong_width_is_not_broadcast():
 
 def test_sharpness_changes_without_a_recompile():
     layer = bnn.BinaryLinear(3, 1, input_quantizer=bnn.ScheduledSign(), rngs=nnx.Rngs(0))
-    linen, traces = bln.BinaryDense(1, input_quantizer=bln.ScheduledSign()), []
+    linen = bln.BinaryDense(1, input_quantizer=bln.ScheduledSign())
+    chex.clear_trace_counter()
     variables = linen.init(KEY, X)
 
     @nnx.jit
+    @chex.assert_max_traces(n=1)
     def slopes(layer, variables):
-        traces.append(1)
         return [abs(jax.grad(lambda x, f=f: f(x).sum())(X)) for f in (layer, lambda x: linen.apply(variables, x))]
 
     for t in (0.1, 1.0, 10.0):
         bnn.set_sharpness(layer, t)
         expected = max(1 / t, 1) * t * (1 - np.tanh(t * X) ** 2)
         assert_close(slopes(layer, bln.set_sharpness(variables, t)), [expected] * 2, 1e-4)
-    assert len(traces) == 1
 
 
 def test_stochastic_sign_is_random_in_training_alone():

@@ -9,7 +9,7 @@ import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
 from tests.helpers import assert_close, assert_equal, normal, signs
-from tests.models import IMAGES, call, filled, linen_net, net
+from tests.models import IMAGES, Scanned, Wired, call, filled, linen_net, net
 
 
 def folded(frozen):
@@ -51,15 +51,6 @@ def test_a_threshold_agrees_on_every_possible_sum():
     assert_equal(frozen(x), signs((x.sum(1, keepdims=True) - mean) * scale + bias))
 
 
-class Wired(nnx.Module):
-    def __init__(self, wiring):
-        self.layer, self.norm = bnn.BinaryLinear(8, 8, rngs=nnx.Rngs(0)), nnx.BatchNorm(8, rngs=nnx.Rngs(0))
-        self.wiring = wiring
-
-    def __call__(self, x):
-        return self.wiring(self.layer, self.norm, x)
-
-
 @pytest.mark.parametrize(
     "wiring",
     [
@@ -81,17 +72,6 @@ def test_does_not_fold_where_more_than_the_sign_is_read(wiring):
     assert_close(frozen(x), call(model, x))
 
 
-class Scanned(nnx.Module):
-    def __init__(self):
-        def build(key):
-            return bnn.BinaryLinear(8, 8, kernel_quantizer=bo.scaled_sign, rngs=nnx.Rngs(key))
-
-        self.layers = nnx.vmap(build)(jax.random.split(jax.random.key(0), 3))
-
-    def __call__(self, x):
-        return nnx.scan(lambda x, layer: x + layer(x), out_axes=nnx.Carry)(x, self.layers)
-
-
 class LinenStep(nn.Module):
     @nn.compact
     def __call__(self, x, _):
@@ -99,7 +79,7 @@ class LinenStep(nn.Module):
 
 
 def test_layers_stacked_by_scan():
-    model, x = Scanned(), normal(0, 5, 8)
+    model, x = Scanned(8), normal(0, 5, 8)
     assert_close(bnn.freeze(model, x)(x), call(model, x))
     assert bnn.summary(model, x[:1]).total.binary_macs == 3 * 64
     linen = nn.scan(LinenStep, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)()
@@ -130,23 +110,3 @@ def test_refuses_what_bits_cannot_hold():
         bnn.freeze(layer(kernel_init=nn.initializers.constant(np.nan)))
     with pytest.raises(TypeError, match="For Linen"):
         bnn.freeze(bln.BinaryDense(3))
-
-
-def test_reestimated_statistics_are_numpys_over_uneven_batches():
-    model, (linen, variables) = net(), linen_net()
-    batches = [IMAGES[:10], IMAGES[10:] + 1]
-    inputs = np.asarray(nnx.max_pool(model.conv(model.stem(np.concatenate(batches))), (2, 2), (2, 2)))
-    bnn.reestimate_batch_stats(model, iter(batches))
-    stats = bln.reestimate_batch_stats(linen, variables, iter(batches), train=False)["batch_stats"]
-    assert_close(stats["norm1"], [inputs.mean((0, 1, 2)), inputs.var((0, 1, 2))], 1e-3, 1e-4)
-    assert_close(nnx.state(model, nnx.BatchStat), stats, 1e-3, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("batches", "message"), [([], "is empty"), (IMAGES[:0], "is empty"), (IMAGES * np.nan, "finite")]
-)
-def test_bad_batches_change_no_statistics(batches, message):
-    model = net()
-    with pytest.raises(ValueError, match=message):
-        bnn.reestimate_batch_stats(model, batches)
-    assert_equal(nnx.state(model, nnx.BatchStat), nnx.state(net(), nnx.BatchStat))

@@ -16,22 +16,24 @@ Result = TypeVar("Result")
 def mesh_axes(tree: Any) -> dict[str, str]:
     """The name and type of each axis of the current mesh, or else of the arrays' own."""
     meshes = [jax.sharding.get_abstract_mesh(), *(s.mesh for s in map(sharding.placement, jax.tree.leaves(tree)) if s)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
-    return {name: kind.name for name, kind in zip(mesh.axis_names, mesh.axis_types or (), strict=True)}
+    found = next((each for each in meshes if not each.empty), meshes[0])
+    return {name: kind.name for name, kind in zip(found.axis_names, found.axis_types or (), strict=True)}
 
 
-def _mesh(axes: Mapping[str, str]) -> Mesh:
+def mesh(axes: Mapping[str, str]) -> Mesh:
     devices = np.array(jax.local_devices()[:1]).reshape([1] * len(axes))
     return Mesh(devices, tuple(axes), axis_types=tuple(AxisType[kind] for kind in axes.values()))
 
 
 def call(function: Callable[..., Result], axes: Mapping[str, str], *arguments: Any) -> Result:
-    """Under a mesh of one device with these `axes`, so that the model's sharding constraints still make sense.
+    """With no mesh if the model allows it, or else under a mesh of one device with these `axes`.
 
-    A model that holds a mesh of its own refuses any other, so it runs on that one.
+    A model that holds a mesh of its own may refuse both, and then runs under the current one.
     """
-    on_host = jax.device_get(arguments)
-    if axes:
-        with contextlib.suppress(ValueError), jax.set_mesh(_mesh(axes)):
+    on_host = jax.tree.map(
+        lambda x: x if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) else np.asarray(x), arguments
+    )
+    for small in (mesh({}), mesh(axes)) if axes else ():
+        with contextlib.suppress(ValueError, RuntimeError, TypeError), jax.set_mesh(small):
             return function(*on_host)
     return function(*on_host)

@@ -2,16 +2,17 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from bamsprod_optax._checks import optional_import
+from bamsprod_optax._deploy.inlining import inline
 from bamsprod_optax._model import graph
+from bamsprod_optax._model.calls import Call
 
 
 def _pad(x: jax.Array, value: Any, padding_config: Any) -> jax.Array:
@@ -41,59 +42,36 @@ def _max_pool(x: jax.Array, window_dimensions: Any, window_strides: Any, padding
     return x
 
 
-_REWRITES: dict[str, Callable[..., jax.Array]] = {
-    **dict.fromkeys([*graph.IDENTITIES, "optimization_barrier"], lambda *operands, **_: operands),
-    "platform_index": lambda platforms: np.int32(0),  # Unread: `_simplify` takes the default branch.
-    "pad": _pad,
-    "reduce_window_max": _max_pool,
-}
-
-
-def _unroll(scan: graph.Equation, operands: Sequence[Any]) -> list[Any]:
-    (body,), (constant, carried) = graph.bodies_of(scan), graph.loop_inputs(scan)
-    carry, order, outputs = operands[constant : constant + carried], -1 if scan.params["reverse"] else 1, []
-    for index in range(scan.params["length"])[::order]:
-        slices = [lax.index_in_dim(x, index, keepdims=False) for x in operands[constant + carried :]]
-        results = graph.replay(body, [*operands[:constant], *carry, *slices], _simplify)
-        carry = results[:carried]
-        outputs.append(results[carried:])
-    return [
-        *carry,
-        *(lax.concatenate([jnp.expand_dims(y, 0) for y in ys], 0) for ys in zip(*outputs[::order], strict=True)),
-    ]
-
-
-def _simplify(equation: graph.Equation, operands: Sequence[Any]) -> list[Any]:
-    """Leaves no nested calls: jax2onnx 0.17 fails on a `jit` or a `scan` under JAX 0.12."""
-    name, bodies = equation.primitive.name, graph.bodies_of(equation)
-    if name == "scan":
-        return _unroll(equation, operands)
-    if equation.params.get("branches_platforms"):  # The default needs no population count, which ONNX lacks.
-        return graph.replay(bodies[-1], operands[1:], _simplify)
-    if bodies and name not in ("cond", "while", "shard_map", "reduce"):
-        return graph.replay(bodies[0], operands, _simplify)
-    if name in _REWRITES:
-        return jax.tree.leaves(_REWRITES[name](*operands, **equation.params))
-    unsharded = {key: None for key in ("sharding", "out_sharding") if key in equation.params}
-    return jax.tree.leaves(equation.primitive.bind(*operands, **equation.params | unsharded))
+_REWRITES = {"pad": _pad, "reduce_window_max": _max_pool}
 
 
 def _is_news(record: logging.LogRecord) -> bool:
     return "value type for shape" not in str(record.msg)
 
 
-def convert(jaxpr: graph.Jaxpr, shapes: list[jax.ShapeDtypeStruct]) -> bytes:
+def convert(jaxpr: graph.Jaxpr, free: Call, result: Any) -> bytes:
     """It takes a graph, because the converter patches Flax's layers while it traces."""
     jax2onnx = optional_import("jax2onnx", "onnx")
 
     def model(*inputs: jax.Array) -> list[jax.Array]:
-        return graph.replay(jaxpr, inputs, _simplify, wanted=jaxpr.outvars)
+        return inline(jaxpr, inputs, _REWRITES)  # jax2onnx 0.17 fails on a `jit` or a `scan` under JAX 0.12.
 
     # The converter leaves some inner values untyped, which ONNX allows, and then warns of each.
     logging.getLogger("onnx_ir.serde").addFilter(_is_news)
     try:
-        return jax2onnx.to_onnx(model, shapes).SerializeToString()
+        return jax2onnx.to_onnx(model, free.arrays).SerializeToString()
     except Exception as error:  # The converter raises whatever its plugins do.
         raise ValueError(f"jax2onnx cannot convert this model ({error}). Export it as .stablehlo.") from error
     finally:
         logging.getLogger("onnx_ir.serde").removeFilter(_is_news)
+
+
+def run(data: bytes, inputs: Sequence[Any]) -> Any:
+    onnxruntime = optional_import("onnxruntime", "onnx")
+    try:
+        session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
+        return session.run(
+            None, {slot.name: np.asarray(x) for slot, x in zip(session.get_inputs(), inputs, strict=True)}
+        )
+    except Exception as error:  # Its errors share no base class.
+        raise ValueError(f"ONNX Runtime cannot run this model ({error}). Export it as .stablehlo.") from error

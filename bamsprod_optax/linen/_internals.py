@@ -96,24 +96,28 @@ def _with_tallies(variables: VariableDict) -> VariableDict:
     return traverse_util.unflatten_dict(flat)
 
 
+class _ChangesVariablesError(ValueError):
+    pass
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LinenNetwork(Network):
     model: nn.Module
     structure: Any  # of the variables
     names: list[str]
+    stateful: bool = False  # whether it runs only if it may change its variables
 
     def _run(self, variables: VariableDict, args: tuple, kwargs: dict[str, Any], also: list[str]) -> tuple[Any, Any]:
         """What `apply` returns for `kwargs`, and all that changed, though `kwargs` may not allow it."""
         asked = kwargs.get("mutable", False)
         asked = union_filters(asked, "intermediates") if kwargs.get("capture_intermediates") else asked
-
-        def apply(mutable: Any) -> tuple[Any, Any]:
-            return self.model.apply(variables, *args, **kwargs | {"mutable": mutable})
-
+        mutable = union_filters(asked, core.DenyList("params") if self.stateful else also) or []
         try:
-            outputs, state = apply(union_filters(asked, also) or [])
-        except errors.ModifyScopeVariableError:
-            outputs, state = apply(union_filters(asked, core.DenyList("params")))
+            outputs, state = self.model.apply(variables, *args, **kwargs | {"mutable": mutable})
+        except errors.ModifyScopeVariableError as error:
+            raise _ChangesVariablesError(
+                f"This call changes the model's variables. Pass `train=False`, or use `pack_weights`. {error}"
+            ) from error
         if asked is not False:
             outputs = outputs, {name: value for name, value in state.items() if in_filter(asked, name)}
         return outputs, state
@@ -173,7 +177,11 @@ def open_model(
         return proceed(*args, **kwargs)
 
     with intercepting(discover):
-        jax.eval_shape(lambda *arguments: network.apply(*arguments), arrays, call)
+        try:
+            jax.eval_shape(network.apply, arrays, call)
+        except _ChangesVariablesError:
+            network = dataclasses.replace(network, stateful=True)
+            jax.eval_shape(network.apply, arrays, call)
     return network, arrays, call
 
 

@@ -1,0 +1,108 @@
+"""Each fast path leaves a mark in the lowered code, so switching it off fails here."""
+
+import gc
+import re
+import weakref
+
+import chex
+import jax
+import jax.export
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import bamsprod_optax as bo
+from bamsprod_optax import nnx as bnn
+from tests.helpers import normal
+from tests.models import IMAGES, Scanned, net
+
+
+def operations(model, shape, platform="cpu"):
+    graph, state = (None, model) if isinstance(model, bo.FrozenModel) else nnx.split(model)
+    function = jax.jit(lambda state, x: (nnx.merge(graph, state) if graph else state)(x))
+    text = jax.export.export(function, platforms=[platform])(state, jnp.ones(shape)).mlir_module()
+    return set(re.findall(r"stablehlo\.(\w+)", text))
+
+
+def dense(inputs=64, outputs=8, **options):
+    return bnn.pack_weights(bnn.BinaryLinear(inputs, outputs, **options, rngs=nnx.Rngs(0)))
+
+
+@pytest.mark.parametrize("kernel_quantizer", [bo.ste_sign, bo.ternary])
+@pytest.mark.parametrize(
+    ("input_quantizer", "rows", "platform", "expected"),
+    [
+        (bo.ste_sign, 1, "cpu", {"popcnt"}),
+        (bo.ste_sign, 64, "cpu", {"popcnt"}),
+        (bo.ste_sign, 4, "tpu", {"popcnt"}),
+        (bo.ste_sign, 4, "cuda", {"popcnt"}),
+        (bo.ste_sign, 5, "tpu", {"dot_general"}),
+        (None, 4, "cpu", set()),
+        (None, 5, "cpu", {"dot_general"}),
+        (None, 1, "cuda", {"dot_general"}),
+    ],
+)
+def test_dense(kernel_quantizer, input_quantizer, rows, platform, expected):
+    layer = dense(40, kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer)
+    assert operations(layer, (rows, 40), platform) & {"popcnt", "dot_general"} == expected
+
+
+@pytest.mark.parametrize(
+    ("channels", "platform", "expected"),
+    [(32, "cpu", "popcnt"), (31, "cpu", "convolution"), (32, "tpu", "convolution")],
+)
+def test_conv(channels, platform, expected):
+    layer = bnn.pack_weights(bnn.BinaryConv(channels, 4, (3, 3), rngs=nnx.Rngs(0)))
+    assert operations(layer, (1, 5, 5, channels), platform) & {"popcnt", "convolution"} == {expected}
+
+
+def test_einsum_attention_and_a_declared_input():
+    def sign(x):
+        return jnp.where(x < 0, -1.0, 1.0)
+
+    sign.encoding, rngs = bo.Encoding("sign"), nnx.Rngs(0)
+    for layer in (
+        nnx.Einsum("...hd,fhd->...f", (3, 4, 16), rngs=rngs),
+        nnx.LinearGeneral((4, 16), 3, axis=(-2, -1), rngs=rngs),
+    ):
+        packed = bnn.pack_weights(bnn.binarize(layer, input_quantizer=sign))
+        assert operations(packed, (8, 4, 16)) & {"popcnt", "dot_general"} == {"popcnt"}
+
+
+def test_long_sums_loop_and_aligned_rows_are_spread():
+    assert ["while" in operations(dense(inputs), (1, inputs)) for inputs in (2048, 4096)] == [False, True]
+    widths = [
+        re.findall(r"u32\[2,(\d+)\] = pad", str(jax.make_jaxpr(dense(64, 256))(jnp.ones((rows, 64)))))
+        for rows in (4, 5)
+    ]
+    assert widths == [[], ["272"]]
+
+
+def test_a_folded_norm_is_not_computed():
+    assert "rsqrt" in operations(bnn.freeze(net()), IMAGES.shape)
+    assert "rsqrt" not in operations(bnn.freeze(net(), IMAGES), IMAGES.shape)
+
+
+@pytest.mark.parametrize("pack", [bnn.pack_weights, bnn.freeze])
+def test_a_stack_stays_packed_inside_scan(pack):
+    packed = pack(Scanned(512, bo.ternary))
+    assert operations(packed, (1, 512)) & {"while", "popcnt", "dot_general"} == {"while", "popcnt"}
+    compiled = jax.jit(lambda model, x: model(x)).lower(packed, jnp.ones((1, 512))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 * 4  # One layer in float32.
+
+
+def test_a_packed_product_is_one_node():
+    graph = jax.make_jaxpr(bo.binary_dot)(jnp.ones((1, 64)), bo.PackedArray.quantize(jnp.ones((64, 2))))
+    assert [equation.params.get("name") for equation in graph.eqns].count("packed_product") == 1
+
+
+def test_a_frozen_model_traces_once_for_each_kind_of_call_and_is_freed():
+    chex.clear_trace_counter()
+    counted = chex.assert_max_traces(lambda x: x, n=2)
+    frozen = bnn.freeze(nnx.Sequential(counted, bnn.BinaryLinear(32, 2, rngs=nnx.Rngs(0))))
+    for seed, rows in enumerate((1, 2, 1, 2)):
+        frozen(normal(seed, rows, 32))
+    program = weakref.ref(frozen._program)
+    del frozen
+    gc.collect()
+    assert program() is None
