@@ -1,6 +1,7 @@
 """Argument checks that the optimizers and quantizers share."""
 
 import importlib
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -23,12 +24,12 @@ def in_range(name: str, value: Any, low: float, high: float = np.inf, *, open_lo
     raise ValueError(message)
 
 
-def needs_params(params: Any, caller: str) -> None:
+def needs_params(params: object, caller: str) -> None:
     if params is None:
         raise ValueError(f"`{caller}` reads the current weights. Call `update(grads, state, params)`.")
 
 
-def optional_import(module: str, extra: str) -> Any:
+def optional_import(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,7 @@
+import warnings
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
@@ -83,6 +86,97 @@ def test_attention_projections(quantizer):
     outputs = call(model, x), binary.apply(converted, x), bnn.freeze(model)(x), bln.freeze(binary, converted, x)(x)
     assert_close(outputs, [linen.apply(quantized, x)] * 4, 1e-4)
     assert sum(jax.tree.leaves(bo.binary_mask(converted))) == 4
+
+
+def with_values(params):
+    """In eighths, so that sums are exact in any order."""
+    return jax.tree.map(lambda like: jnp.asarray(np.round(normal(like.size, *like.shape) * 8) / 8), params)
+
+
+def assert_is_flaxs_on_signs(linen, model, x, *arguments):
+    """In both APIs, latent and packed."""
+    variables = with_values(jax.eval_shape(lambda: linen.init(KEY, x, *arguments)))
+    params = variables["params"]
+    expected = linen.apply({"params": params | {"kernel": signs(params["kernel"])}}, signs(x), *arguments)
+    nnx.update(model, params)
+    model, (binary, converted) = bnn.binarize(model), bln.binarize(linen, variables, x, *arguments)
+    packed = bnn.pack_weights(model), bln.pack_weights(binary, converted, x, *arguments)
+
+    @jax.jit
+    def outputs(models, trees):
+        return [model(x, *arguments) for model in models] + [binary.apply(tree, x, *arguments) for tree in trees]
+
+    assert_equal(outputs((model, packed[0]), (converted, packed[1])), [expected] * 4)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shape", "kernel", "bias"),
+    [
+        ("btd,hdk->bthk", (2, 3, 32), (4, 32, 5), (4, 5)),
+        ("btd,hdk->bkht", (2, 3, 32), (4, 32, 5), (5, 4)),
+        ("...hk, khd -> ...d", (2, 3, 5, 8), (8, 5, 6), (6,)),
+        ("ebd,edf->ebf", (3, 2, 33), (3, 33, 4), (3, 4)),
+        ("...d,...df->...f", (2, 3, 8), (3, 8, 4), (3, 4)),
+    ],
+)
+def test_einsum(equation, shape, kernel, bias):
+    model = nnx.Einsum(equation, kernel, bias, rngs=nnx.Rngs(0))
+    assert_is_flaxs_on_signs(nn.Einsum(kernel, equation), model, normal(0, *shape))
+
+
+def test_an_equation_given_in_the_call():
+    model, linen = nnx.Einsum("bd,df->bf", (32, 32), rngs=nnx.Rngs(0)), nn.Einsum((32, 32), use_bias=False)
+    assert_is_flaxs_on_signs(linen, model, normal(0, 2, 32), "bd,fd->bf")
+
+
+def test_general_layers_with_batch_axes():
+    linen = nn.DenseGeneral((2, 3), axis=(-1, 1), batch_dims=(0,))
+    model = nnx.LinearGeneral((7, 4), (2, 3), axis=(-1, 1), batch_axis={0: 5}, rngs=nnx.Rngs(0))
+    assert_is_flaxs_on_signs(linen, model, X)
+    ours, flaxs = bln.binarize(linen, linen.init(KEY, X), X)[0].init(KEY, X), linen.init(KEY, X)
+    assert_equal(ours["params"]["binary_kernel"], flaxs["params"]["kernel"])
+
+
+@pytest.mark.parametrize(
+    ("given", "options"),
+    [(jnp.float32, dict(dtype=jnp.bfloat16)), (jnp.bfloat16, dict(param_dtype=jnp.bfloat16)), (jnp.bfloat16, {})],
+)
+def test_output_dtypes_are_kept(given, options):
+    x, model, linen = X.astype(given), nnx.Linear(4, 2, **options, rngs=nnx.Rngs(0)), nn.Conv(2, (3,), **options)
+    variables = linen.init(KEY, x)
+    binary, converted = bln.binarize(linen, variables, x)
+    assert bnn.binarize(model)(x).dtype == bnn.freeze(bnn.binarize(model))(x).dtype == model(x).dtype
+    assert binary.apply(converted, x).dtype == linen.apply(variables, x).dtype
+
+
+def test_a_kernel_that_cannot_be_converted_gets_a_warning():
+    class Own(nnx.Module):
+        def __init__(self):
+            self.kernel = nnx.Param(jnp.ones((4, 4)))
+
+    model = nnx.Sequential(Own(), nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    with pytest.warns(UserWarning, match="cannot convert {'layers/0': 'Own'}"):
+        bnn.binarize(model)
+    linen = nn.Sequential([nn.ConvLocal(3, (1,)), nn.Dense(2)])
+    with pytest.warns(UserWarning, match="cannot convert {'layers_0': 'ConvLocal'}"):
+        bln.binarize(linen, linen.init(KEY, X), X)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        bnn.binarize(model, where=lambda path, layer: path == "layers/1")
+
+
+def test_conversions_do_not_share_a_trace_under_nn_jit():
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jitted(name="inner")(x)
+
+    jitted = nn.jit(Compact)
+    variables = Outer().init(KEY, X)
+    Outer().apply(variables, X)
+    first, middle, last = (signs(variables["params"]["inner"][name]["kernel"]) for name in ("first", "middle", "last"))
+    for quantizer, numpy in ((None, np.asarray), (bo.ste_sign, signs)):
+        binary, converted = bln.binarize(Outer(), variables, X, input_quantizer=quantizer)
+        assert_close(binary.apply(converted, X), numpy(numpy(numpy(X) @ first) @ middle[0]) @ last, 1e-4)
 
 
 def test_each_layer_gets_its_own_learned_sign():

@@ -93,9 +93,7 @@ def test_a_frozen_model_takes_a_sharded_batch(kind):
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
 def test_training_step_and_frozen_model_lower(platform):
     def lowered(function, *arguments):
-        exported = jax.export.export(function, platforms=[platform])(*arguments)
-        assert exported.platforms == (platform,)
-        return exported.mlir_module()
+        return jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
 
     graph, params, stats = nnx.split(Net(), nnx.Param, ...)
     tx, frozen = make_optimizer(0.01, 10), bnn.freeze(net(), IMAGES)
@@ -103,6 +101,8 @@ def test_training_step_and_frozen_model_lower(platform):
     inference = lowered(jax.jit(lambda frozen, x: frozen(x)), frozen, IMAGES[:1])
     assert "stablehlo.convolution" in step and "stablehlo.popcnt" in inference
     assert "custom_call" not in inference
+    # The stem, and the binary conv, which only a CPU computes on bits.
+    assert inference.count("stablehlo.convolution") == 2
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])

@@ -11,6 +11,8 @@ from sklearn.datasets import load_digits
 import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
+from tests.helpers import normal
+from tests.models import Wired
 
 X, Y = load_digits(return_X_y=True)
 X = np.float32(X / 8 - 0.6)
@@ -54,22 +56,46 @@ def test_a_healthy_network_gets_none():
     assert repr(findings(Model())) == "No problem found."
 
 
+BOTH, NORMS = ("first", "second"), ("norm1", "norm2")
+
+
 @pytest.mark.parametrize(
-    ("options", "tx", "kind", "layer", "cure"),
+    ("options", "tx", "expected", "cure"),
     [
-        ({}, bo.bamsprod(1e-7), "frozen", "first", "Raise the learning rate"),
-        ({}, bo.bamsprod(2.0, real_learning_rate=0.01, band_rate=0), "thrashing", "first", "Lower the learning rate"),
-        ({}, optax.adam(0.3), "weights_outside_window", "first", "project_latent_weights"),
-        ({}, bo.bamsprod(0.01, binary=lambda p: {k: k == "first" for k in p}), "treated_as_real", "second", "binary="),
-        ({"between": nnx.relu}, None, "constant_sign", "second", "ReLU"),
-        ({"between": lambda x: 30 * x}, None, "activations_outside_window", "second", "batch norm before"),
-        ({"momentum": 0.9999}, None, "stale_batch_stats", "norm1", "reestimate_batch_stats"),
-        ({"between": jax.numpy.sqrt}, None, "nan", "second", "Restore a checkpoint"),
+        ({}, bo.bamsprod(1e-7), {"frozen": BOTH}, "Raise the learning rate"),
+        (  # Running statistics cannot follow weights that thrash.
+            {},
+            bo.bamsprod(2.0, real_learning_rate=0.01, band_rate=0),
+            {"thrashing": BOTH, "stale_batch_stats": ["norm1"]},
+            "Lower the learning rate",
+        ),
+        (  # This rate also inflates the scales of `norm1`.
+            {},
+            optax.adam(0.3),
+            {"weights_outside_window": BOTH, "activations_outside_window": ["second"]},
+            "project_latent_weights",
+        ),
+        (
+            {},
+            bo.bamsprod(0.01, binary=lambda p: {k: k == "first" for k in p}),
+            {"treated_as_real": ["second"]},
+            "binary=",
+        ),
+        (  # The input of `norm2` is constant, so any lag is many standard deviations.
+            {"between": nnx.relu},
+            None,
+            {"constant_sign": ["second"], "stale_batch_stats": ["norm2"]},
+            "ReLU",
+        ),
+        ({"between": lambda x: 30 * x}, None, {"activations_outside_window": ["second"]}, "batch norm before"),
+        ({"momentum": 0.9999}, None, {"stale_batch_stats": NORMS}, "reestimate_batch_stats"),
+        ({"between": jax.numpy.sqrt}, None, {"nan": BOTH + NORMS}, "Restore a checkpoint"),
     ],
 )
-def test_a_broken_network(options, tx, kind, layer, cure):
-    (finding,) = [f for f in findings(Model(**options), tx) if (f.kind, f.layer) == (kind, layer)]
-    assert str(finding).startswith(f"{layer}: ") and cure in finding.message
+def test_a_broken_network_gets_these_findings_and_no_others(options, tx, expected, cure):
+    found = findings(Model(**options), tx)
+    assert kinds(found) == {(kind, layer) for kind, layers in expected.items() for layer in layers}
+    assert str(found[0]).startswith(f"{found[0].layer}: ") and cure in found[0].message
 
 
 def test_the_cure_for_stale_statistics_works():
@@ -94,3 +120,36 @@ def test_linen():
 def test_too_few_examples():
     with pytest.raises(ValueError, match="at least 32"):
         bnn.diagnose(Model(), SAMPLE[:8])
+
+
+class Block(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        x = bln.BinaryDense(64, name="dense")(x + self.param("shift", nn.initializers.zeros, ()))
+        return nn.BatchNorm(True, name="norm")(x), None
+
+
+@pytest.mark.parametrize("lift", [nn.jit, nn.remat])
+def test_one_faulty_layer_in_a_scanned_stack(lift):
+    model = nn.scan(lift(Block), variable_axes={"params": 0, "batch_stats": 0}, split_rngs={"params": True}, length=3)()
+    variables = model.init(jax.random.key(0), SAMPLE, None)
+    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("stale_batch_stats", "norm")}
+    variables["params"]["shift"] = np.float32([0, 0, 100])
+    variables = bln.reestimate_batch_stats(model, variables, [(SAMPLE, None)])
+    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("constant_sign", "dense")}
+
+
+def test_a_layer_mapped_over_examples_is_judged_on_all_of_them():
+    def mapped(before):
+        return Wired(
+            lambda layer, norm, x: nnx.vmap(lambda layer, row: layer(row), in_axes=(None, 0))(layer, before(x))
+        )
+
+    x = normal(0, 64, 8)
+    assert kinds(bnn.diagnose(mapped(lambda x: x), x)) == set()
+    assert kinds(bnn.diagnose(mapped(abs), x)) == {("constant_sign", "layer")}
+
+
+def test_a_packed_model_is_refused():
+    with pytest.raises(ValueError, match="latent weights.*Pass the trained model"):
+        bnn.diagnose(bnn.pack_weights(Model()), SAMPLE)

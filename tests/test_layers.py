@@ -40,6 +40,8 @@ CASES = [
     ("transpose", (2, 4, 5, 3), dict(kernel_size=(3, 2), strides=(2, 2))),
     ("transpose", (2, 5, 3), dict(kernel_size=(3,), strides=(2,), padding="VALID", transpose_kernel=True)),
     ("transpose", (2, 5, 3), dict(kernel_size=(3,), padding="CIRCULAR")),
+    ("transpose", (2, 3, 2, 3), dict(kernel_size=(4, 7), strides=(3, 2), padding="CIRCULAR")),
+    ("transpose", (2, 3, 2, 3), dict(kernel_size=(4, 7), strides=(3, 2), padding="CIRCULAR", transpose_kernel=True)),
 ]
 
 
@@ -133,6 +135,17 @@ def test_257_ones_sum_to_257_in_bfloat16(kind, options, precision):
         assert call(layer, x).item() == bnn.freeze(layer)(x).item() == 257
 
 
+@pytest.mark.parametrize("kernel_quantizer", [bo.ste_sign, bo.scaled_sign, bo.ternary])
+@pytest.mark.parametrize(
+    "input_quantizer", [bo.ternary, bo.scaled_sign, functools.partial(bo.scaled_sign, per_channel=True)]
+)
+def test_scaled_levels_sum_exactly_too(kernel_quantizer, input_quantizer):
+    options = dict(kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer, dtype=jnp.bfloat16)
+    layer = bnn.BinaryLinear(257, 1, **options, kernel_init=nn.initializers.ones, rngs=nnx.Rngs(0))
+    x = jnp.ones((1, 257), jnp.bfloat16)
+    assert_close([call(layer, x).item(), call(bnn.pack_weights(layer), x).item()], [257, 257], 0.01)  # `ternary`'s 1e-5
+
+
 def test_the_sign_is_taken_before_the_cast():
     tiny = nn.initializers.constant(-1e-10)
     layer = bnn.BinaryLinear(1, 1, dtype=jnp.float16, kernel_init=tiny, rngs=nnx.Rngs(0))
@@ -159,7 +172,8 @@ def test_equal_quantizers_share_compiled_code():
 
 def test_starts_from_flaxs_initial_weights():
     x, key = jnp.ones((1, 5, 3)), jax.random.key(0)
-    assert_equal(bln.BinaryConv(4, (2,)).init(key, x), nn.Conv(4, (2,)).init(key, x))
+    flaxs = nn.Conv(4, (2,)).init(key, x)["params"]
+    assert_equal(bln.BinaryConv(4, (2,)).init(key, x)["params"], {"binary_kernel": flaxs.pop("kernel"), **flaxs})
     assert_equal(bnn.BinaryLinear(3, 4, rngs=nnx.Rngs(0)).kernel, nnx.Linear(3, 4, rngs=nnx.Rngs(0)).kernel)
 
 

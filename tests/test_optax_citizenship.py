@@ -1,3 +1,4 @@
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -77,17 +78,12 @@ def test_map_params_reaches_the_moments_alone(tx, factory):
 
 
 def test_jit_traces_once_and_donates(tx, expected):
-    traces = []
-
-    def step(*arguments):
-        traces.append(1)
-        return step_with(tx)(*arguments)
-
-    step, params = jax.jit(step, donate_argnums=(0, 1)), jax.tree.map(jnp.array, PARAMS)
+    chex.clear_trace_counter()
+    step = jax.jit(chex.assert_max_traces(step_with(tx), n=1), donate_argnums=(0, 1))
+    params = jax.tree.map(jnp.array, PARAMS)
     first = state = tx.init(params)
     for grads in STEPS:
         params, state = step(params, state, grads)
-    assert len(traces) == 1
     assert all(leaf.is_deleted() for leaf in jax.tree.leaves(first) if leaf.shape == (16, 8))
     assert_close(params, expected)
 
@@ -154,7 +150,8 @@ class Equinox(eqx.Module):
 @pytest.mark.parametrize("binary", [None, Equinox(False, True, None)])
 def test_equinox(factory, expected, binary):
     params, grads = (eqx.filter(Equinox(*jax.tree.leaves(tree)), eqx.is_array) for tree in (PARAMS, GRADS))
-    assert_equal(final(factory(0.3, binary=binary), params, grads), expected)
+    result = final(factory(0.3, binary=binary), params, grads)
+    assert_equal({"bias": result.bias, "layer": {"binary_kernel": result.binary_kernel}}, expected)
 
 
 def test_orbax_resumes_bit_for_bit(tx, tmp_path):

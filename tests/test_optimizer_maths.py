@@ -43,7 +43,7 @@ def test_agrees_with_numpy_while_the_band_matters(lr, ours, theirs):
 def test_agrees_with_numpy_to_rounding_in_float64():
     with jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
         history, _ = trajectory(bo.bamsprod(0.1, band_rate=0.3), {"binary_kernel": W}, {"binary_kernel": G})
-        assert_close(history, np.array(list(reference.bamsprod(W, G, 0.1, band_rate=0.3))), 1e-11)
+        assert_close(history["binary_kernel"], np.array(list(reference.bamsprod(W, G, 0.1, band_rate=0.3))), 1e-11)
 
 
 def test_real_leaves_get_amsgrad_at_their_own_rate_and_no_clipping():
@@ -61,7 +61,7 @@ def test_is_amsgrad_with_no_binary_leaf():
 def test_decay_follows_its_mask():
     result = final(bo.bamsprod(0.02, band_rate=0, weight_decay=0.5, mask={"bias": True, "layer": False}), PARAMS, GRADS)
     assert_close(result["bias"], list(reference.amsgrad(BIAS, BIAS_G, 0.02, decay=0.5))[-1], 1e-4)
-    assert_close(result["layer"], list(reference.bamsprod(W, G, 0.02, band_rate=0))[-1], 1e-4)
+    assert_close(result["layer"]["binary_kernel"], list(reference.bamsprod(W, G, 0.02, band_rate=0))[-1], 1e-4)
 
 
 def test_parts_chain_into_the_whole():
@@ -109,7 +109,7 @@ def test_bop_flips_as_numpy_does_and_leaves_the_rest_to_adam(tx, options):
     history, _ = trajectory(tx, {**PARAMS, "layer": {"binary_kernel": signs(W)}}, GRADS)
     expected = np.array(list(reference.bop(signs(W), G, **options)))
     assert np.count_nonzero(np.diff(expected, axis=0)) > 100
-    assert_equal(history["layer"], expected)
+    assert_equal(history["layer"]["binary_kernel"], expected)
     assert_close(row(history["bias"], -1), final(optax.adam(0.01), PARAMS, GRADS)["bias"], 1e-4)
 
 

@@ -69,4 +69,4 @@ def test_bop_flips_the_same_weights_as_larqs():
     theirs = recorded("larq", "bop")
     trees = jax.tree.map(lambda key: {"binary_kernel": theirs[key]}, ["start", "gradients"])
     assert np.count_nonzero(np.diff(theirs["weights"], axis=0)) > 50
-    assert_equal(trajectory(bo.bop(0.01, 0.1, 0.05), *trees)[0], theirs["weights"])
+    assert_equal(trajectory(bo.bop(0.01, 0.1, 0.05), *trees)[0]["binary_kernel"], theirs["weights"])

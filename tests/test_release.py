@@ -57,8 +57,8 @@ def test_pickled_optimizer_states_resume():
 
 
 def test_pickled_layers_run():
-    series = flax.__version__.rpartition(".")[0]
-    (path,) = V1.glob(f"layers-flax-{series}.*.pickle")
+    # Flax 0.12 stores a module otherwise, and cannot read its own older pickles.
+    path = V1 / f"layers-flax-{'0.11.2' if flax.__version__.startswith('0.11.') else '0.12.12'}.pickle"
     stored = pickle.loads(path.read_bytes())
     x, (model, y), (linen, variables, linen_y) = stored["x"], stored["nnx"], stored["linen"]
     assert_close([model(x), bnn.freeze(model, x)(x), linen.apply(variables, x)], [y, y, linen_y], 1e-4)

@@ -65,7 +65,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError(f"{path} is a safetensors file, but not a frozen model. Write one with `export`.")
-            if metadata.get("version") not in map(str, range(1, VERSION + 1)):
+            if metadata.get("version", "") not in map(str, range(1, VERSION + 1)):
                 raise ValueError(
                     f"{path} has format version {metadata.get('version')}, and this release reads up to {VERSION}. "
                     "Upgrade bamsprod-optax."

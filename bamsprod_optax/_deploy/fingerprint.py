@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from bamsprod_optax._deploy import one_device
 from bamsprod_optax._deploy.program import Program
@@ -40,24 +41,23 @@ def _decode(value: Any) -> Any:
     return {key: _decode(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _synthetic(index: int, shape: list[int], dtype: str, rows: int) -> Any:
+def _synthetic(seed: int, shape: list[int], dtype: str, rows: int) -> ArrayLike:
     """Rows grow from 0.1 to 300, since a model may expect any units and a change may show at any size."""
-    random = np.random.RandomState(index)  # NumPy promises never to change this stream.
+    random = np.random.RandomState(seed)  # NumPy promises never to change this stream.
     if dtype.startswith("key"):
-        return jax.random.split(jax.random.key(index), tuple(shape))
+        return jax.random.split(jax.random.key(seed), tuple(shape))
     sizes = np.logspace(-1, 2.5, rows).reshape(-1, *[1] * (len(shape) - 1)) if shape[:1] == [rows] and rows > 1 else 1
     if jnp.issubdtype(jnp.dtype(dtype), jnp.inexact):
         return np.asarray(random.normal(size=shape) * sizes).astype(jnp.dtype(dtype))
-    return np.asarray(random.uniform(size=shape) * (2 if dtype == "bool" else np.clip(sizes, 2, 127)) // 1).astype(
-        dtype
-    )
+    limits = 2 if dtype == "bool" else np.clip(sizes, 2, 127)
+    return np.asarray(random.uniform(size=shape) * limits // 1).astype(dtype)
 
 
 def _digest(program: Program, arrays: Arrays, call: Call, found: Fingerprint) -> list[dict[str, Any]]:
     """For each row of each output: its size, and a few random projections."""
 
     def run(arrays: Arrays) -> Any:
-        inputs = [_synthetic(index, *like, found["rows"]) for index, like in enumerate(found["inputs"])]
+        inputs = [_synthetic(seed, shape, dtype, found["rows"]) for seed, (shape, dtype) in enumerate(found["inputs"])]
         with jax.default_matmul_precision("highest"):
             return jax.device_get(program.compiled(arrays, call.with_arrays(inputs)))
 

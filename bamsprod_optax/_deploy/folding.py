@@ -109,11 +109,12 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
 
 def find_chains(network: Network, trace: Trace, scaled: Mapping[str, bool]) -> list[Chain]:
     """`scaled` says, for each layer that may fold, whether its kernel has a scale."""
-    flow, layer, chains = _Flow(trace), None, []
+    flow, chains = _Flow(trace), []
+    layer: str | None = None
     for step in trace.steps:
         if step.label == graph.KERNEL:
             layer = next((owner(name) for name in step.operands[0].sources), None)
-        elif step.label == graph.SIGN_SUMS and layer in scaled:
+        elif step.label == graph.SIGN_SUMS and layer is not None and layer in scaled:
             chains.append(_chain(network, flow, layer, scaled[layer], step))
     return [chain for chain in chains if chain]
 

@@ -8,14 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.inlining import inline
+from bamsprod_optax._kernels.exact import Padding
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
+from bamsprod_optax._quant.packed import Shape
 
 
-def _pad(x: jax.Array, value: Any, padding_config: Any) -> jax.Array:
+def _pad(x: jax.Array, value: ArrayLike, padding_config: Sequence[Sequence[int]]) -> jax.Array:
     """`lax.pad` as concatenations: jax2onnx 0.17 cannot pad an array whose batch size is free."""
     for axis, (before, after, between) in enumerate(padding_config):
         if between or min(before, after) < 0:
@@ -28,7 +31,9 @@ def _pad(x: jax.Array, value: Any, padding_config: Any) -> jax.Array:
     return x
 
 
-def _max_pool(x: jax.Array, window_dimensions: Any, window_strides: Any, padding: Any, **dilations: Any) -> jax.Array:
+def _max_pool(
+    x: jax.Array, window_dimensions: Shape, window_strides: Shape, padding: Padding, **dilations: Shape
+) -> jax.Array:
     """Maxima of slices: ONNX Runtime refuses the pooling over four axes that jax2onnx would write."""
     if max(dilations["base_dilation"]) > 1:
         raise NotImplementedError("pooling with base dilation")

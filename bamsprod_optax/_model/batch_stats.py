@@ -4,7 +4,7 @@ Under `Network.apply(..., measure=True)`, each batch norm uses the batch's own s
 `Tally`. That is one more batch statistic of the model, so it follows the norm through `scan`, `vmap` and `jit`.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +21,9 @@ TALLY = "bamsprod_size", "bamsprod_mean", "bamsprod_var"
 class Tally(NamedTuple):
     """For each channel."""
 
-    size: Any
-    mean: Any
-    var: Any
+    size: jax.Array
+    mean: jax.Array
+    var: jax.Array
 
     @staticmethod
     def empty(like: jax.Array) -> "Tally":
@@ -36,7 +36,7 @@ class Tally(NamedTuple):
         return Tally(size, self.mean + share * gap, var)
 
 
-def _is_bound(axis_name: Any) -> bool:
+def _is_bound(axis_name: Hashable) -> bool:
     try:
         jax.lax.axis_size(axis_name)
     except NameError:
@@ -65,7 +65,7 @@ def observe(norm: Any, x: jax.Array, mask: jax.Array | None, tally: Tally) -> tu
 def tallies(network: Network, state: Arrays) -> dict[str, Tally]:
     """By path, from the variables after a measuring call."""
     names = {path: [join(path, name) for name in TALLY] for path in network.norms}
-    return {path: Tally(*map(state.get, parts)) for path, parts in names.items() if parts[0] in state}
+    return {path: Tally(*(state[name] for name in parts)) for path, parts in names.items() if parts[0] in state}
 
 
 def unmeasured(network: Network, arrays: Arrays, call: Call, measured: Mapping[str, Tally]) -> list[str]:

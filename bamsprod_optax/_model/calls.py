@@ -16,7 +16,7 @@ class Call:
     """A pytree whose leaves are the arrays."""
 
     arrays: list[Any]
-    structure: Any = dataclasses.field(metadata={"static": True})
+    structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
     # For each leaf of the arguments: `None` for an array, or its type and value, since `1 == True`.
     constants: tuple[tuple[type, Any] | None, ...] = dataclasses.field(metadata={"static": True})
 

@@ -6,7 +6,7 @@ NNX and Linen name their layers' attributes alike, so these classes read either.
 import abc
 import math
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -21,7 +21,7 @@ from bamsprod_optax._quant.packed import Shape
 Multiply = Callable[[exact.Operation, jax.Array], jax.Array]
 
 
-def as_tuple(value: Any) -> tuple[int, ...]:
+def as_tuple(value: int | Sequence[int] | np.ndarray) -> tuple[int, ...]:
     return tuple(np.ravel(value).astype(int).tolist())
 
 
@@ -141,7 +141,7 @@ class _Windowed(Geometry):
         )
         self.padding: Any = layer.padding
         if not isinstance(self.padding, str):
-            pads = [self.padding] * len(self.window) if np.isscalar(self.padding) else self.padding
+            pads = self.padding if np.iterable(self.padding) else [self.padding] * len(self.window)
             self.padding = tuple(as_tuple(np.broadcast_to(pad, 2)) for pad in pads)
         self.groups, self.pad_value = getattr(layer, "feature_group_count", 1), float(getattr(layer, "pad_value", 0))
         self.transpose_kernel = getattr(layer, "transpose_kernel", False)

@@ -18,7 +18,8 @@ from bamsprod_optax._quant.quantizers import ste_sign
 
 Arrays = dict[str, Any]  # by name, such as `block/conv/binary_kernel`; each an array or a `PackedArray`
 Settings = dict[str, Any]
-Observer = Callable[[str, Any, jax.Array, jax.Array], None]  # a binary layer's path, the layer, its input and kernel
+# From a binary layer's path, the layer, its input and its kernel, to the input that the layer then takes.
+Observer = Callable[[str, Any, jax.Array, jax.Array], jax.Array]
 
 _INPUT = "<input>"
 
@@ -35,7 +36,7 @@ def is_input(name: str) -> bool:
     return name.startswith(_INPUT)
 
 
-def flatten(tree: Any) -> tuple[Arrays, Any]:
+def flatten(tree: object) -> tuple[Arrays, jax.tree_util.PyTreeDef]:
     """The arrays by name, with a `PackedArray` as one, and the tree's structure."""
     leaves, structure = jax.tree.flatten(tree, is_packed)
     return dict(zip(leaf_names(jax.tree.unflatten(structure, range(len(leaves)))), leaves, strict=True)), structure

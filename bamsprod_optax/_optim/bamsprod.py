@@ -1,7 +1,5 @@
 """BAMSProd as one call for a whole model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -24,14 +22,16 @@ def _decay_and_scale(
     written under a constant rate also opens under a schedule.
     """
 
-    def decayed(params: optax.Params) -> Any:
+    def decayed(params: optax.Params | None) -> optax.Params:
         return masks.resolve(params, True if mask is None else mask, "mask")
 
     def init(params: optax.Params) -> optax.ScaleByScheduleState:
         decayed(params)  # Refuse a bad mask now, not at the first step.
         return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
-    def update(updates: optax.Updates, state: Any, params: Any = None) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates, state: optax.ScaleByScheduleState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.ScaleByScheduleState]:
         rates = {
             True: transforms.value_at(binary_rate, state.count),
             False: transforms.value_at(real_rate, state.count),

@@ -1,6 +1,6 @@
 """Bop and its second-order form: optimizers that flip signs and keep no latent weight."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,9 @@ def _flipping(
         masks.warn_if_mangled(flags, binary, injected=isinstance(eps, jax.Array))
         return BopState(jnp.zeros((), jnp.int32), zero_moments(params), zero_moments(params), jnp.array(flags, bool))
 
-    def update(updates: optax.Updates, state: Any, params: Any = None, **_: Any) -> tuple[Any, BopState]:
+    def update(
+        updates: optax.Updates, state: BopState, params: optax.Params | None = None, **_: object
+    ) -> tuple[optax.Updates, BopState]:
         _checks.needs_params(params, "bop")
         count = jnp.asarray(optax.safe_increment(state.count))
 

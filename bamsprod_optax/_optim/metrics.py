@@ -1,5 +1,6 @@
 """Numbers that show what training does to each binary kernel."""
 
+from types import UnionType
 from typing import Any, NamedTuple
 
 import jax
@@ -43,7 +44,9 @@ def track_flips(binary: masks.Mask = None) -> optax.GradientTransformationExtraA
         flipped = (weights >= 0) != (optax.apply_updates(weights, change) >= 0)  # type: ignore[operator]
         return history << 1 | history & _EVER | jnp.where(flipped, _EVER | 1, np.uint16(0))
 
-    def update(updates: optax.Updates, state: Any, params: Any = None, **_: Any) -> tuple[Any, TrackFlipsState]:
+    def update(
+        updates: optax.Updates, state: TrackFlipsState, params: optax.Params | None = None, **_: object
+    ) -> tuple[optax.Updates, TrackFlipsState]:
         _checks.needs_params(params, "track_flips")
         history = jax.tree.map(record, state.history, updates, params, masks.binary_mask(params, binary))
         return updates, TrackFlipsState(jnp.asarray(optax.safe_increment(state.count)), history)
@@ -51,7 +54,7 @@ def track_flips(binary: masks.Mask = None) -> optax.GradientTransformationExtraA
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def states(opt_state: Any, kind: Any) -> list[Any]:
+def states(opt_state: optax.OptState | None, kind: type | UnionType) -> list[Any]:
     """The states of one kind, however deeply an optimizer nests them."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
@@ -88,7 +91,9 @@ def _band_metrics(state: ScaleByBAMSProdState, index: int, peak: jax.Array) -> d
     }
 
 
-def metrics(params: optax.Params, opt_state: Any = None, *, binary: masks.Mask = None) -> dict[str, jax.Array]:
+def metrics(
+    params: optax.Params, opt_state: optax.OptState | None = None, *, binary: masks.Mask = None
+) -> dict[str, jax.Array]:
     """Scalars for each binary kernel, keyed `layer/name`. Safe under `jit` and sharding.
 
     | Name | Meaning | Needs |

@@ -1,6 +1,6 @@
 """The two parts of BAMSProd: the banded step and the projection."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -41,11 +41,11 @@ def zero_moments(params: optax.Params, dtype: DTypeLike | None = None) -> optax.
     return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype or moment_dtype(leaf)), params)
 
 
-def value_at(hyperparameter: optax.ScalarOrSchedule, count: jax.Array) -> Any:
+def value_at(hyperparameter: optax.ScalarOrSchedule, count: jax.Array) -> ArrayLike:
     return hyperparameter(count) if callable(hyperparameter) else hyperparameter
 
 
-def average(old: jax.Array, new: ArrayLike, decay: Any) -> jax.Array:
+def average(old: jax.Array, new: ArrayLike, decay: ArrayLike) -> jax.Array:
     return jnp.asarray(decay, old.dtype) * old + jnp.asarray(1 - decay, old.dtype) * new
 
 
@@ -57,7 +57,14 @@ def _clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 @jax.jit  # Equal leaves are traced once.
-def _direction(m: jax.Array, peak: jax.Array, m_factor: Any, v_factor: Any, eps: Any, edges: Any) -> jax.Array:
+def _direction(
+    m: jax.Array,
+    peak: jax.Array,
+    m_factor: jax.Array,
+    v_factor: jax.Array,
+    eps: jax.Array,
+    edges: tuple[jax.Array, ...] | None,
+) -> jax.Array:
     m = m.astype(peak.dtype)
     m_hat, v_hat = m * m_factor.astype(m.dtype), peak * v_factor.astype(m.dtype)
     if edges is not None:
@@ -131,7 +138,9 @@ def scale_by_bamsprod(
             band=open_band(flags),
         )
 
-    def update(updates: optax.Updates, state: Any, params: Any = None, **_: Any) -> tuple[Any, ScaleByBAMSProdState]:
+    def update(
+        updates: optax.Updates, state: ScaleByBAMSProdState, params: optax.Params | None = None, **_: object
+    ) -> tuple[optax.Updates, ScaleByBAMSProdState]:
         _checks.needs_params(params, "scale_by_bamsprod")
         flags = masks.binary_flags(params, binary)
         decay = value_at(b1, state.count)
@@ -197,7 +206,9 @@ def project_latent_weights(binary: masks.Mask = None) -> optax.GradientTransform
         # Rounding can leave a weight one ulp inside the bound, never outside it.
         return _clip(jnp.asarray(update, jnp.result_type(weights)), -1 - weights, 1 - weights) if flag else update
 
-    def update(updates: optax.Updates, state: Any, params: Any = None, **_: Any) -> tuple[Any, Any]:
+    def update(
+        updates: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None, **_: object
+    ) -> tuple[optax.Updates, optax.EmptyState]:
         _checks.needs_params(params, "project_latent_weights")
         return jax.tree.map(project, updates, params, masks.binary_mask(params, binary)), state
 

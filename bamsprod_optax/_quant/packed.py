@@ -278,10 +278,10 @@ def pack_kernel(
     return PackedArray(words[: 1 + (encoding.levels == "ternary")], scale, encoding, layout)
 
 
-def splittable(packed: PackedArray, spec: Sequence[Any]) -> tuple[Any, ...]:
+def splittable(packed: PackedArray, spec: sharding.Spec) -> sharding.Spec:
     """A kernel's sharding annotation, less the axes along which some leaf cannot follow it."""
 
-    def follows(leaf: Any, axis: int) -> bool:
+    def follows(leaf: jax.Array, axis: int) -> bool:
         placed = sharding.placement(leaf)
         if leaf.shape[axis] == packed.shape[axis] or (placed and any(placed.spec[axis : axis + 1])):
             return True

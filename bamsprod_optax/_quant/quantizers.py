@@ -127,7 +127,7 @@ def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False) -> Fac
 def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool) -> jax.Array:
     w = _as_float(w)
     levels, scale = factors(w, tuple(range(w.ndim - 1)), per_channel and w.ndim > 1)
-    return (levels * scale).astype(w.dtype)
+    return (levels * scale).astype(w.dtype)  # type: ignore[operator]
 
 
 @declares(Encoding("sign", "tensor"), _scaled_sign_factors)

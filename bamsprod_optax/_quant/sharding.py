@@ -8,17 +8,18 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
-Spec = tuple[str | tuple[str, ...] | None, ...]  # an entry for every axis
+Names = str | tuple[str, ...] | None  # of the mesh's axes that split one of an array's
+Spec = tuple[Names, ...]  # an entry for every axis
 
 
-def explicit_sharding(x: Any) -> NamedSharding | None:
+def explicit_sharding(x: object) -> NamedSharding | None:
     """The sharding in the type of `x`, if it splits any axis."""
     sharding = getattr(x, "sharding", None) if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x).sharding
     split = isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes and any(sharding.spec)
     return sharding if split else None
 
 
-def placement(x: Any) -> NamedSharding | None:
+def placement(x: object) -> NamedSharding | None:
     """The sharding of an array on a mesh. Under a transform, only an explicit one is known."""
     if isinstance(x, jax.core.Tracer):
         return explicit_sharding(x)
@@ -29,7 +30,7 @@ def placement(x: Any) -> NamedSharding | None:
 def fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
     """`sharding`, less the axes that do not divide `shape`."""
 
-    def divides(names: Any, size: int) -> bool:
+    def divides(names: Names, size: int) -> bool:
         return size % math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) == 0
 
     spec = [names if divides(names, size) else None for names, size in zip(sharding.spec, shape, strict=False)]
@@ -57,6 +58,6 @@ def left_to_the_compiler(function: Callable[..., Tree], *arguments: Any, result:
     sharding = next(filter(None, map(explicit_sharding, jax.tree.leaves(arguments))), None)
     if sharding is None:
         return function(*arguments)
-    with jax.sharding.use_abstract_mesh(sharding.mesh):
+    with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         axes = sharding.mesh.explicit_axes
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=result(sharding))(*arguments)

@@ -57,17 +57,21 @@ def _observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, 
     parts: dict[str, dict[tuple[int, float], list[Arrays]]] = {}
     sites = itertools.count()
 
-    def keep(path: str, site: int, kernel: jax.Array, part: Arrays) -> None:
+    def keep(path: str, site: int, kernel: jax.Array, part: Arrays) -> np.bool:
         parts[path][site, float(kernel)].append(jax.device_get(part))
+        return np.True_
 
-    def observer(path: str, layer: Any, x: jax.Array, latent: jax.Array) -> None:
-        x = jnp.asarray(x, float)
+    def observer(path: str, layer: Any, inputs: jax.Array, latent: jax.Array) -> jax.Array:
+        x = jnp.asarray(inputs, float)
         signs, blocked = _quantized(layer.input_quantizer, x)
         rows = tuple(range(x.ndim - 1))
         part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=_quantized(layer.kernel_quantizer, latent)[1])
         part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
         parts.setdefault(path, collections.defaultdict(list))
-        jax.debug.callback(functools.partial(keep, path, next(sites)), latent.sum(), part)
+        # `nn.scan` refuses a callback with effects. A pure one runs because the layer's input depends on it.
+        callback, operands = functools.partial(keep, path, next(sites)), jax.lax.stop_gradient((latent.sum(), part))
+        kept = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands, vmap_method="sequential")
+        return jnp.where(kept, inputs, jnp.zeros_like(inputs))
 
     def shares(parts: list[Arrays]) -> dict[str, float]:
         whole = jax.tree.map(lambda *values: np.array(values, np.float64), *parts)
@@ -75,12 +79,12 @@ def _observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, 
         return {name: whole[name].mean() for name in ("nan", "blocked", "stuck")} | {"constant": constant}
 
     @jax.jit
-    def measure(arrays: Arrays, sample: Call) -> dict[str, Tally]:
+    def measure(arrays: Arrays, sample: Call) -> tuple[dict[str, Tally], list[jax.Array]]:
         # With the batch's own statistics, stale ones are not mistaken for another fault.
-        return batch_stats.tallies(network, network.apply(arrays, sample, observer, measure=True)[1])
+        outputs, state = network.apply(arrays, sample, observer, measure=True)
+        return batch_stats.tallies(network, state), Call.of((outputs, state), {}).arrays
 
-    fresh = jax.device_get(measure(arrays, sample))
-    jax.effects_barrier()
+    fresh = jax.device_get(jax.block_until_ready(measure(arrays, sample))[0])
     # A layer may be stacked, or called more than once. Its worst call counts.
     calls = {path: list(map(shares, found.values())) for path, found in parts.items() if found}
     return {path: jax.tree.map(lambda *values: max(values), *found) for path, found in calls.items()}, fresh

@@ -49,7 +49,7 @@ def _converted(model: nn.Module, plan: Plan) -> nn.Module:
                 if _convertible(context) and _is_plain(layer) and layer.path[: len(self.path)] == self.path:
                     options = plan.get("/".join(layer.path[len(self.path) :]))
                     if options is not None:
-                        return _twin(layer, options, layer.scope.rewound())(*args, **kwargs)
+                        return _twin(layer, options, layer.scope and layer.scope.rewound())(*args, **kwargs)
                 return proceed(*args, **kwargs)
 
             with intercepting(interceptor, key):
@@ -100,7 +100,7 @@ def binarize(
     """
     check_model(model, variables, sample)
     layers: dict[str, nn.Module] = {}
-    params = traverse_util.flatten_dict(core.unfreeze(variables["params"]))
+    params = traverse_util.flatten_dict(variables["params"])
     with_kernels = {
         "/".join(path[:-1])
         for path, value in params.items()
@@ -126,7 +126,8 @@ def binarize(
     def renamed(path: tuple[str, ...]) -> tuple[str, ...]:
         return (*path[:-1], BINARY_KERNEL) if path[-1] == "kernel" and "/".join(path[1:-1]) in plan else path
 
-    flat = {renamed(path): value for path, value in traverse_util.flatten_dict(core.unfreeze(variables)).items()}
+    flat = {renamed(path): value for path, value in traverse_util.flatten_dict(variables).items()}
     if isinstance(kernel_quantizer, nn.Module) or isinstance(input_quantizer, nn.Module):
-        flat = traverse_util.flatten_dict(core.unfreeze(init(binary))) | flat  # The quantizers' own variables.
-    return binary, type(variables)(traverse_util.unflatten_dict(flat))
+        flat = traverse_util.flatten_dict(init(binary)) | flat  # The quantizers' own variables.
+    converted = traverse_util.unflatten_dict(flat)
+    return binary, core.freeze(converted) if isinstance(variables, core.FrozenDict) else converted

@@ -57,7 +57,7 @@ def check_model(model: object, variables: object, sample: tuple) -> None:
         raise ValueError("A Linen model shows its layers only when it runs. Pass sample inputs after `variables`.")
 
 
-def _flatten(variables: VariableDict) -> tuple[Arrays, Any]:
+def _flatten(variables: VariableDict) -> tuple[Arrays, jax.tree_util.PyTreeDef]:
     """The two usual collections are left out of the names, as in NNX."""
     arrays, structure = flatten(variables)
     paths = [name.partition("/") for name in arrays]
@@ -79,17 +79,19 @@ def _is_measured(context: InterceptorContext) -> bool:
     return method is inspect.unwrap(nn.BatchNorm.__call__) and context.module.has_variable("batch_stats", TALLY[0])
 
 
-def _measure(norm: Any, x: jax.Array, use_running_average: bool | None = None, *, mask: Any = None) -> Any:
+def _measure(
+    norm: nn.Module, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
+) -> Any:
     batch, tally = batch_stats.observe(norm, x, mask, Tally(*(norm.get_variable("batch_stats", n) for n in TALLY)))
     for name, value in zip(TALLY, tally, strict=True):
         norm.put_variable("batch_stats", name, value)
-    twin = nn.BatchNorm(**settings_of(norm, nn.BatchNorm) | {"use_running_average": True}, parent=None)
+    twin = nn.BatchNorm(**settings_of(norm, nn.BatchNorm), parent=None).clone(use_running_average=True)
     statistics = {"mean": batch.mean, "var": batch.var}
     return twin.apply({"params": norm.variables.get("params", {}), "batch_stats": statistics}, x)
 
 
 def _with_tallies(variables: VariableDict) -> VariableDict:
-    flat = traverse_util.flatten_dict(core.unfreeze(variables))
+    flat = traverse_util.flatten_dict(variables)
     for (*path, name), mean in list(flat.items()):
         if (path[0], name) == ("batch_stats", "mean"):
             flat |= {(*path, key): zeros for key, zeros in zip(TALLY, Tally.empty(nn.unbox(mean)), strict=True)}
@@ -103,7 +105,7 @@ class _ChangesVariablesError(ValueError):
 @dataclasses.dataclass(frozen=True, eq=False)
 class _LinenNetwork(Network):
     model: nn.Module
-    structure: Any  # of the variables
+    structure: jax.tree_util.PyTreeDef  # of the variables
     names: list[str]
     stateful: bool = False  # whether it runs only if it may change its variables
 
@@ -111,9 +113,9 @@ class _LinenNetwork(Network):
         """What `apply` returns for `kwargs`, and all that changed, though `kwargs` may not allow it."""
         asked = kwargs.get("mutable", False)
         asked = union_filters(asked, "intermediates") if kwargs.get("capture_intermediates") else asked
-        mutable = union_filters(asked, core.DenyList("params") if self.stateful else also) or []
+        mutable: Any = union_filters(asked, core.DenyList("params") if self.stateful else also) or []
         try:
-            outputs, state = self.model.apply(variables, *args, **kwargs | {"mutable": mutable})
+            outputs, state = self.model.apply(variables, *args, **dict(kwargs, mutable=mutable))
         except errors.ModifyScopeVariableError as error:
             raise _ChangesVariablesError(
                 f"This call changes the model's variables. Pass `train=False`, or use `pack_weights`. {error}"
@@ -127,7 +129,8 @@ class _LinenNetwork(Network):
     ) -> tuple[Any, Arrays]:
         def interceptor(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
             if observer and _is_multiply(context):
-                observer("/".join(context.module.path), context.module, *args[1:3])
+                geometry, x, kernel, bias = args
+                args = geometry, observer("/".join(context.module.path), context.module, x, kernel), kernel, bias
             return _measure(context.module, *args, **kwargs) if _is_measured(context) else proceed(*args, **kwargs)
 
         variables = jax.tree.unflatten(self.structure, [arrays[name] for name in self.names])
@@ -150,7 +153,7 @@ def _describe(context: InterceptorContext, args: tuple) -> Layer | None:
     if not form or form._flax_layer is nn.Einsum or not is_plain(module, form._flax_layer):
         return None
     # A layer that `binarize` converted has no `kernel`. Its binary twin is called next.
-    return Layer(form._geometry(module).settings()) if module.has_variable("params", "kernel") else None
+    return Layer(form._geometry_class(module).settings()) if module.has_variable("params", "kernel") else None
 
 
 def open_model(
@@ -167,12 +170,8 @@ def open_model(
         # A module that the model applies by hand has paths of its own, which are not the variables'.
         if layer and (layer.kernel is None or layer.kernel.name in arrays):
             earlier = network.layers.setdefault(path, layer)
-            if (
-                earlier.kernel
-                and layer.kernel
-                and earlier.kernel[:4] != layer.kernel[:4]
-                or (earlier.settings.get("kernel") != layer.settings.get("kernel"))
-            ):
+            reshaped = earlier.kernel and layer.kernel and earlier.kernel[:4] != layer.kernel[:4]
+            if reshaped or earlier.settings.get("kernel") != layer.settings.get("kernel"):
                 raise ValueError(f"Layers that differ use the kernel of {path!r}. Give each a kernel of its own.")
         return proceed(*args, **kwargs)
 

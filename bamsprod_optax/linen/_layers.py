@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,7 @@ class Binary(nn.Module):
     """What turns one of Flax's layers into a binary one."""
 
     _flax_layer: ClassVar[type]
-    _geometry: ClassVar[Callable[[Any], Any]]
+    _geometry_class: ClassVar[type]
 
     kernel_quantizer: Quantizer | None = ste_sign
     input_quantizer: Quantizer | None = ste_sign
@@ -80,7 +79,7 @@ class Binary(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        layout = type(self)._geometry(self)
+        layout = self._geometry_class(self)
         shape = layout.kernel_shape(jnp.shape(inputs)[-1], self.features)
         return self._multiply(layout, inputs, *self._parameters(shape, (self.features,)))
 
@@ -102,7 +101,7 @@ class BinaryDense(Binary, nn.Dense):
         [1.]
     """
 
-    _flax_layer, _geometry = nn.Dense, geometry.Dense
+    _flax_layer, _geometry_class = nn.Dense, geometry.Dense
 
     keep_dtype: bool = False
 
@@ -110,7 +109,7 @@ class BinaryDense(Binary, nn.Dense):
 class BinaryDenseGeneral(Binary, nn.DenseGeneral):
     """What `binarize` makes of `nn.DenseGeneral`, as in attention's projections."""
 
-    _flax_layer, _geometry = nn.DenseGeneral, geometry.General
+    _flax_layer, _geometry_class = nn.DenseGeneral, geometry.General
 
     keep_dtype: bool = False
 
@@ -150,7 +149,7 @@ class BinaryConv(Binary, nn.Conv):
         [1. 3. 3. 1.]
     """
 
-    _flax_layer, _geometry = nn.Conv, geometry.Conv
+    _flax_layer, _geometry_class = nn.Conv, geometry.Conv
 
     pad_value: float = 0.0
     keep_dtype: bool = False
@@ -159,7 +158,7 @@ class BinaryConv(Binary, nn.Conv):
 class BinaryConvTranspose(Binary, nn.ConvTranspose):
     """`nn.ConvTranspose` with a quantized kernel and input. It takes the quantizers as `BinaryDense` does."""
 
-    _flax_layer, _geometry = nn.ConvTranspose, geometry.ConvTranspose
+    _flax_layer, _geometry_class = nn.ConvTranspose, geometry.ConvTranspose
 
     keep_dtype: bool = False
 

@@ -33,8 +33,8 @@ def retype(model: Model, classes: Mapping[str, type]) -> Model:
     """Puts an instance of another class, with the same attributes, in place of the module at each path."""
     found, new = modules(model), dict[int, Any]()
     for path, cls in classes.items():
-        new[id(found[path])] = twin = object.__new__(cls)
-        twin.__setstate__(found[path].__getstate__())
+        new[id(found[path])] = object.__new__(cls)
+        new[id(found[path])].__setstate__(found[path].__getstate__())
 
     def is_node(value: object) -> bool:
         return isinstance(value, nnx.Pytree | nnx.Variable)
@@ -47,7 +47,9 @@ def retype(model: Model, classes: Mapping[str, type]) -> Model:
 
 
 class _Measuring(nnx.BatchNorm):
-    def __call__(self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None) -> Any:
+    def __call__(
+        self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None
+    ) -> jax.Array:
         variables = [getattr(self, name) for name in TALLY]
         batch, tally = batch_stats.observe(self, x, mask, Tally(*(variable[...] for variable in variables)))
         for variable, value in zip((*variables, self.mean, self.var), (*tally, batch.mean, batch.var), strict=True):
@@ -74,7 +76,7 @@ def _with_tallies(model: nnx.Module) -> nnx.Module:
 @dataclasses.dataclass(frozen=True, eq=False)
 class _NnxNetwork(Network):
     graph: nnx.GraphDef
-    structure: Any  # of the state
+    structure: jax.tree_util.PyTreeDef  # of the state
     names: list[str]
 
     def _apply(
@@ -91,7 +93,7 @@ class _NnxNetwork(Network):
 
 
 def _packing(layer: Binary) -> tuple:
-    return type(layer)._geometry(layer).contracted, layer._kernel_shape(), layer.kernel_quantizer
+    return layer._geometry().contracted, layer._kernel_shape(), layer.kernel_quantizer
 
 
 def _untied(model: Model) -> Model:
@@ -111,15 +113,15 @@ def _untied(model: Model) -> Model:
     return model
 
 
-def _describe(module: Any, kernel_names: Mapping[int, str]) -> Layer | None:
+def _describe(module: nnx.Module, kernel_names: Mapping[int, str]) -> Layer | None:
     if isinstance(module, Binary):
         name = kernel_names[id(module.binary_kernel)]
-        return binary_layer(module, type(module)._geometry(module), name, module._kernel_shape())
+        return binary_layer(module, module._geometry(), name, module._kernel_shape())
     if is_plain(module, nnx.BatchNorm):
         return norm_layer(module)
     form = form_of(module, BINARY_FORMS)
     if form and form._flax_layer is not nnx.Einsum and is_plain(module, form._flax_layer):
-        return Layer(form._geometry(module).settings())
+        return Layer(form._geometry_class(module).settings())
     return None
 
 
@@ -160,9 +162,8 @@ def with_arrays(model: Model, arrays: Arrays) -> Model:
         if packed is None:
             return variable
         specs = {key: spec for key in _SHARDING_KEYS if (spec := variable.get_metadata().get(key))}
-        return variable.replace(
-            **{key: splittable(packed, spec) for key, spec in specs.items() if isinstance(spec, tuple)}
-        )
+        specs = {key: splittable(packed, spec) for key, spec in specs.items() if isinstance(spec, tuple)}
+        return variable.replace(packed, **specs)
 
     graph, state = nnx.split(_untied(model))
     old, structure = flatten(state)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
-from flax.typing import PaddingLike, PromoteDtypeFn
+from flax.typing import PaddingLike, PrecisionLike, PromoteDtypeFn
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
@@ -29,7 +29,7 @@ class Binary(nnx.Module):
     """What turns one of Flax's layers into a binary one."""
 
     _flax_layer: ClassVar[type]
-    _geometry: ClassVar[Callable[[Any], geometry.Geometry]]
+    _geometry_class: ClassVar[type]
 
     keep_dtype = False
     _observer = None  # `diagnose` sets it on its own copy.
@@ -55,6 +55,9 @@ class Binary(nnx.Module):
             return vars(self)[alias]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def _geometry(self) -> geometry.Geometry:
+        return self._geometry_class(self)
+
     def _kernel_shape(self) -> Shape:
         """Of one kernel, even while the layer holds a stack."""
         return tuple(self.kernel_shape)
@@ -63,7 +66,7 @@ class Binary(nnx.Module):
         kernel, dtype = self.binary_kernel[...], getattr(self, "preferred_element_type", None)
         check_packed(kernel, self.kernel_quantizer)
         if self._observer:
-            self._observer(self, inputs, kernel)
+            inputs = self._observer(self, inputs, kernel)
         return forward(
             geometry,
             inputs,
@@ -77,7 +80,7 @@ class Binary(nnx.Module):
         )
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
-        return self._multiply(inputs, type(self)._geometry(self), out_sharding)
+        return self._multiply(inputs, self._geometry(), out_sharding)
 
 
 class BinaryLinear(Binary, nnx.Linear):
@@ -98,7 +101,7 @@ class BinaryLinear(Binary, nnx.Linear):
         [1.]
     """
 
-    _flax_layer, _geometry = nnx.Linear, geometry.Dense
+    _flax_layer, _geometry_class = nnx.Linear, geometry.Dense
 
     def __init__(
         self,
@@ -111,7 +114,7 @@ class BinaryLinear(Binary, nnx.Linear):
         use_bias: bool = True,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         kernel_init: nnx.Initializer = _KERNEL_INIT,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         dot_general: Callable[..., jax.Array] = lax.dot_general,
@@ -142,7 +145,7 @@ class BinaryLinear(Binary, nnx.Linear):
 class BinaryLinearGeneral(Binary, nnx.LinearGeneral):
     """What `binarize` makes of `nnx.LinearGeneral`, as in attention's projections."""
 
-    _flax_layer, _geometry = nnx.LinearGeneral, geometry.General
+    _flax_layer, _geometry_class = nnx.LinearGeneral, geometry.General
 
     def _kernel_shape(self) -> Shape:
         return *self.batch_axis.values(), *self.in_features, *self.out_features
@@ -176,7 +179,7 @@ class BinaryConv(Binary, nnx.Conv):
         [1. 3. 3. 1.]
     """
 
-    _flax_layer, _geometry = nnx.Conv, geometry.Conv
+    _flax_layer, _geometry_class = nnx.Conv, geometry.Conv
     pad_value = 0.0
 
     def __init__(
@@ -198,7 +201,7 @@ class BinaryConv(Binary, nnx.Conv):
         mask: jax.Array | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         kernel_init: nnx.Initializer = _KERNEL_INIT,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         conv_general_dilated: Callable[..., jax.Array] = lax.conv_general_dilated,
@@ -241,7 +244,7 @@ class BinaryConvTranspose(Binary, nnx.ConvTranspose):
         (1, 8, 5)
     """
 
-    _flax_layer, _geometry = nnx.ConvTranspose, geometry.ConvTranspose
+    _flax_layer, _geometry_class = nnx.ConvTranspose, geometry.ConvTranspose
 
     def __init__(
         self,
@@ -259,7 +262,7 @@ class BinaryConvTranspose(Binary, nnx.ConvTranspose):
         mask: jax.Array | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
-        precision: lax.PrecisionLike = None,
+        precision: PrecisionLike = None,
         kernel_init: nnx.Initializer = _KERNEL_INIT,
         bias_init: nnx.Initializer = nnx.initializers.zeros,
         transpose_kernel: bool = False,
