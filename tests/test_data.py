@@ -14,7 +14,7 @@ from tests.helpers import assert_equal
 
 IMAGES = np.random.RandomState(0).randint(256, size=(20, 5, 6)).astype(np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 3
-EXPECTED = [(IMAGES[..., None], LABELS)] * 2
+EXPECTED = [_data.Split(IMAGES[..., None], LABELS)] * 2
 
 
 def idx(array):
@@ -154,7 +154,7 @@ def test_any_damaged_byte_of_an_npz_is_harmless_or_named(tmp_path):
         except ValueError as error:
             assert str(path) in str(error)
         else:
-            assert_equal(data[:2], [(images[..., None], labels)] * 2)
+            assert_equal(data[:2], [_data.Split(images[..., None], labels)] * 2)
 
 
 def test_zip_of_other_files_is_refused(tmp_path):

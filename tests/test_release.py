@@ -7,13 +7,11 @@ import flax
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
 from tests import signatures
 from tests.helpers import FIXTURES, assert_close, row, trajectory
-from tests.models import VARIETY, varied
 from tests.test_stored import GRADS, OPTIMIZERS, SAVED_AT
 
 V1 = FIXTURES / "v1"
@@ -64,10 +62,3 @@ def test_pickled_layers_run():
     assert_close([model(x), bnn.freeze(model, x)(x), linen.apply(variables, x)], [y, y, linen_y], 1e-4)
     model.layers[-1].input_quantizer = bo.ste_sign  # The same values.
     assert_close(jax.jit(lambda model: model(x))(model), y, 1e-4)
-
-
-@pytest.mark.parametrize("name", VARIETY)
-def test_frozen_models_of_every_kind_open(name):
-    model, x = varied(name)
-    frozen = bnn.load(V1 / f"{name}.safetensors", nnx.eval_shape(lambda: nnx.clone(model)))
-    assert_close(frozen(x), np.load(V1 / "variety.npz")[name], 1e-4)

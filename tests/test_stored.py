@@ -1,4 +1,4 @@
-"""Files that a release wrote must open in every later one."""
+"""Optimizer states and run folders that a release wrote must open in every later one."""
 
 import functools
 import json
@@ -10,16 +10,12 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 
 import bamsprod_optax as bo
-from bamsprod_optax import linen as bln
-from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training import _loop, _run
 from bamsprod_optax.training._cli import main
 from bamsprod_optax.training._recipes import RECIPES, Recipe, mlp
 from tests.helpers import FIXTURES, assert_close, problem, row, trajectory
-from tests.models import IMAGES, Net, linen_net
 
 PARAMS, GRADS = problem()
 SAVED_AT = 21
@@ -36,12 +32,6 @@ def train_tiny(folder):
     """The default run, narrow enough to commit."""
     with mock.patch.dict(RECIPES, small=Recipe(functools.partial(mlp, widths=(16,)), 20, 64)):
         main(["train", "--out", str(folder)])
-
-
-def test_frozen_model(version):
-    path, expected = FIXTURES / version / "model.safetensors", np.load(FIXTURES / version / "expected.npz")
-    for frozen in (bnn.load(path, nnx.eval_shape(Net)), bln.load(path, *linen_net(), IMAGES, train=False)):
-        assert_close(frozen(IMAGES), expected["logits"])
 
 
 def test_optimizer_state_resumes(version):

@@ -25,7 +25,7 @@ def _write_graph(exporter: ModuleType, frozen: FrozenModel, path: Path, sample: 
         free = sample.with_batch(*jax.export.symbolic_shape("batch"))
         try:
             jaxpr, result = jax.make_jaxpr(functools.partial(frozen._program.run, stored), return_shape=True)(free)
-        except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+        except Exception as error:  # The model's own code may refuse a symbolic size in any way.
             raise ValueError(
                 "The model does not run with a free batch size. The batch must be the first axis of the inputs, "
                 f"and the model must read it as `x.shape[0]`, not `len(x)`. JAX says: {error}"

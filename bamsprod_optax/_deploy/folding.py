@@ -81,7 +81,7 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
         return [(name, names)] if names else []
 
     expected = [("mul", {join(layer, "scale")})] * scaled + expect("add", layer, "bias")
-    norm, links, rounding = None, [], set()
+    norm, links, dtypes = None, [], set()
     for step, index in flow.sole_readers(sums):
         if step.name in graph.IDENTITIES or (_pools_each_channel(step) and norm is None and not expected):
             continue
@@ -100,10 +100,13 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
         dtype = graph.dtype(step.equation.outvars[0])
         if not jnp.issubdtype(dtype, jnp.floating):
             return None
-        rounding |= {dtype.name} if dtype.itemsize < 4 else set()
+        dtypes.add(dtype)
         links.append((step.equation, index))
         if norm is not None and not expected:
-            return Chain(layer, Fold(norm, tuple(sorted(rounding))), links) if flow.only_signs_read(step) else None
+            # Only some releases of Flax compute in the norm's own dtype, and a file must open in all of them.
+            dtypes.add(jnp.dtype(network.layers[norm].dtype or dtype))
+            rounding = tuple(sorted(each.name for each in dtypes if each.itemsize < 4))
+            return Chain(layer, Fold(norm, rounding), links) if flow.only_signs_read(step) else None
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
@@ -59,10 +60,12 @@ class Layer(NamedTuple):
     settings: Settings  # what a saved file must agree with
     kernel: Kernel | None = None  # of a binary layer
     normalizes_last_axis: bool = False
+    dtype: DTypeLike | None = None  # that a norm was told to compute in
 
 
 def norm_layer(norm: Any) -> Layer:
-    return Layer({"kind": "norm", "epsilon": float(norm.epsilon)}, normalizes_last_axis=norm.axis == -1)
+    settings = {"kind": "norm", "epsilon": float(norm.epsilon)}
+    return Layer(settings, normalizes_last_axis=norm.axis == -1, dtype=norm.dtype)
 
 
 def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape) -> Layer:
