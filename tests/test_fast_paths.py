@@ -13,7 +13,8 @@ from flax import nnx
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from tests.helpers import normal
+from bamsprod_optax._model.calls import Call
+from tests.helpers import assert_equal, normal
 from tests.models import IMAGES, Scanned, net
 
 
@@ -78,6 +79,20 @@ def test_long_sums_loop_and_aligned_rows_are_spread():
     assert widths == [[], ["272"]]
 
 
+def test_only_a_users_declaration_is_checked():
+    class Own(bnn.RSign):
+        def __call__(self, x):
+            return super().__call__(x)
+
+    checked = ["sign" in operations(dense(input_quantizer=cls(64)), (1, 64)) for cls in (bnn.RSign, Own)]
+    assert checked == [False, True]
+
+
+def test_leftover_rows_are_unpacked_one_at_a_time_where_they_fill_words():
+    graph = jax.make_jaxpr(bnn.freeze(dense(35, 64)))(jnp.ones((1, 35)))
+    assert "[192]" not in str(graph) and "f32[64]" in str(graph)
+
+
 def test_a_folded_norm_is_not_computed():
     assert "rsqrt" in operations(bnn.freeze(net()), IMAGES.shape)
     assert "rsqrt" not in operations(bnn.freeze(net(), IMAGES), IMAGES.shape)
@@ -94,6 +109,14 @@ def test_a_stack_stays_packed_inside_scan(pack):
 def test_a_packed_product_is_one_node():
     graph = jax.make_jaxpr(bo.binary_dot)(jnp.ones((1, 64)), bo.PackedArray.quantize(jnp.ones((64, 2))))
     assert [equation.params.get("name") for equation in graph.eqns].count("packed_product") == 1
+
+
+def test_a_usual_call_goes_straight_to_compiled_code_that_takes_only_the_stored_arrays(monkeypatch):
+    frozen = bnn.freeze(net(), IMAGES)
+    expected = frozen(IMAGES)
+    assert "optimization_barrier" not in str(jax.make_jaxpr(frozen)(IMAGES))  # It guards the spare arrays.
+    monkeypatch.delattr(Call, "of")
+    assert_equal(frozen(IMAGES), expected)
 
 
 def test_a_frozen_model_traces_once_for_each_kind_of_call_and_is_freed():

@@ -38,6 +38,11 @@ def test_a_kernel_large_enough_to_be_looped_over_and_padded(rows):
     assert_equal(bnn.freeze(layer)(x), signs(x) @ signs(layer.kernel[...]))
 
 
+def test_leftover_rows_that_fill_whole_words():
+    layer, x = bnn.BinaryLinear(35, 64, use_bias=False, rngs=nnx.Rngs(0)), normal(0, 3, 35)
+    assert_equal(bnn.freeze(layer)(x), signs(x) @ signs(layer.kernel[...]))
+
+
 def test_a_threshold_agrees_on_every_possible_sum():
     rngs, n = nnx.Rngs(0), 40
     layer = bnn.BinaryLinear(n, 9, kernel_init=nn.initializers.ones, rngs=rngs)

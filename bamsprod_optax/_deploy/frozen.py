@@ -11,7 +11,7 @@ import numpy as np
 from bamsprod_optax._deploy import files, fingerprint, folding
 from bamsprod_optax._deploy.program import Program
 from bamsprod_optax._model import weights
-from bamsprod_optax._model.calls import Call, shapes_of
+from bamsprod_optax._model.calls import ARRAYS, Call, shapes_of
 from bamsprod_optax._model.network import Arrays, Network, Trace
 
 
@@ -31,6 +31,8 @@ class FrozenModel:
     _program: Program = dataclasses.field(metadata={"static": True})
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        if not keywords and all(isinstance(x, ARRAYS) for x in inputs):
+            return self._program.compiled_for_arrays(self.arrays, inputs)
         return self._program.compiled(self.arrays, Call.of(inputs, keywords))
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -39,9 +39,13 @@ def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -
     def plane(words: jax.Array) -> jax.Array:
         matrix = words[: groups * outputs].reshape(groups, outputs)
         if rest:
-            tail = (bits.unpack(words[groups * outputs :], rest * outputs) > 0).reshape(rest, outputs)
+            tail = words[groups * outputs :]
+            if outputs % bits.WORD:
+                rows = list(bits.unpack(tail, rest * outputs).reshape(rest, outputs))
+            else:  # One at a time, XLA unpacks them where they are used.
+                rows = [bits.unpack(row, outputs) for row in tail.reshape(rest, -1)]
             # Written out, because XLA's CPU reductions are slow.
-            last = functools.reduce(jnp.bitwise_or, (row.astype(jnp.uint32) << bit for bit, row in enumerate(tail)))
+            last = functools.reduce(jnp.bitwise_or, (jnp.uint32(row > 0) << bit for bit, row in enumerate(rows)))
             matrix = jnp.concatenate([matrix, last[None]])
         return layout.from_matrix(matrix, layout.word_shape)
 

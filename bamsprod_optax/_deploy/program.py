@@ -41,6 +41,11 @@ class Program:
         """Its cache belongs to this program, and is freed with it."""
         return jax.jit(self.run)
 
+    @functools.cached_property
+    def compiled_for_arrays(self) -> Callable[[Arrays, tuple], Any]:
+        """For the usual call. Making a `Call` takes as long as a small layer."""
+        return jax.jit(lambda stored, inputs: self.run(stored, Call.of(inputs, {})))
+
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
@@ -133,25 +138,29 @@ class Program:
         self.read |= read
         self.written |= written
 
-    def run(self, stored: Arrays, call: Call) -> Any:
-        # The zeros only let the model trace. No output may depend on them, as is checked below.
-        absent = {name: like for name, like in self.unfolded.items() if name not in stored}
-        stand_ins = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), absent)
-        if self.spare:  # As constants, XLA would simplify them, and so round otherwise than the model does.
-            stand_ins = {name: jax.lax.optimization_barrier(array) for name, array in self.spare.items()}
+    def _folded(self, stored: Arrays, stand_ins: Arrays, call: Call) -> tuple[Trace, list[folding.Chain]]:
         trace = self.trace({name: stored[name] for name in self.unfolded if name in stored} | stand_ins, call)
-        self.check_stateless(trace)
-        chains = [
+        return trace, [
             chain
             for chain in self.chains(trace)
             if self.folds.get(chain.layer) in (chain.fold, chain.fold._replace(rounding=None))
         ]
-        if self.spare is None and (needed := folding.still_read(trace, chains) & absent.keys()):
-            raise ValueError(
-                f"This call needs {min(needed)!r}, but the file holds only a threshold in its place: on the sample, "
-                "nothing but the sign of that batch norm was read. Export the model with a sample like this call, "
-                "or save `freeze(model)`, which folds nothing."
-            )
+
+    def run(self, stored: Arrays, call: Call) -> Any:
+        # The zeros only let the model trace. No output may depend on them.
+        zeros = {name: jnp.zeros(like.shape, like.dtype) for name, like in self.unfolded.items() if name not in stored}
+        trace, chains = self._folded(stored, zeros, call)
+        self.check_stateless(trace)
+        if needed := folding.still_read(trace, chains) & zeros.keys():
+            if self.spare is None:
+                raise ValueError(
+                    f"This call needs {min(needed)!r}, but the file holds only a threshold in its place: on the "
+                    "sample, nothing but the sign of that batch norm was read. Export the model with a sample like "
+                    "this call, or save `freeze(model)`, which folds nothing."
+                )
+            # As constants, XLA would simplify them, and so round otherwise than the model does.
+            spare = {name: jax.lax.optimization_barrier(array) for name, array in self.spare.items()}
+            trace, chains = self._folded(stored, spare, call)
         if self.sample is None and all(type(size) is int for x in call.arrays for size in jnp.shape(x)):
             self.sample = shapes_of(call)
         return folding.run(trace, chains, stored)

@@ -168,7 +168,9 @@ def factor(quantizer: Quantizer | None, x: jax.Array, axes: Axes, as_matrix: boo
     if factors := _own(function, "_factors"):
         return factors(x, axes, **options)
     values = _outputs_last(quantizer, x, axes, as_matrix)
-    if encoding is None:
+    # A user's subclass of a sign module may return anything.
+    is_ours = isinstance(function, SignModule) and type(function).__call__.__module__.startswith("bamsprod_optax.")
+    if encoding is None or is_ours:
         return Factors(values, None)
     levels, scale = split_values(values, x, encoding, axes)
     broken = jnp.isnan(levels).any() & jnp.isfinite(x).all()
