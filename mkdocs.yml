@@ -10,6 +10,7 @@ nav:
   - Flax layers: layers.md
   - The trainer: trainer.md
   - Diagnosis: diagnosis.md
+  - Packed weights: packing.md
   - Deployment: deployment.md
   - Devices: devices.md
   - From Larq and Brevitas: migrating.md

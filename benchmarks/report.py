@@ -62,7 +62,9 @@ def _inference(cases: dict) -> dict[str, Table]:
             speed.append([MODELS[name], batch, *ours, *(_time(times, peer) for peer in peers)])
         counts = *(case[key] for key in ("float_memory", "memory", "file", "onnx_file")), case["batch 1"]["scratch"]
         size.append([MODELS[name], f"{case['bits'] / case['binary_weights']:.4f}", *(f"{n:,}" for n in counts)])
-    return {"inference": speed, "size": size}
+    headline = [["Frozen model", "Speed-up at batch 1", "At batch 256"]]
+    headline += [[one[0], one[4], many[4]] for one, many in zip(speed[1::2], speed[2::2], strict=True)]
+    return {"inference": speed, "inference-headline": headline, "size": size}
 
 
 def _recipes(cases: dict) -> dict[str, Table]:
@@ -77,7 +79,7 @@ def _recipes(cases: dict) -> dict[str, Table]:
 def blocks() -> dict[str, str]:
     records = read(RESULTS / "study.jsonl")
     study = analysis.outcomes(records)
-    found = {"targets": tables.targets(study), "study-headline": tables.headline(study)}
+    found = {"margins": tables.margins(study), "study-headline": tables.headline(study)}
     found |= {f"study-{name}": tables.detail(study, name, task.steps) for name, task in TASKS.items()}
     machines = {"study": [record["machine"] for record in records if "machine" in record]}
     for name, make in (("speed", _speed), ("inference", _inference), ("recipes", _recipes)):

@@ -12,7 +12,7 @@ def test_the_published_tables_come_from_the_raw_results():
     blocks = report.blocks()
     for page in report.PAGES:
         text = page.read_text(encoding="utf-8")
-        assert blocks["study-headline" if page.name == "README.md" else "targets"] in text
+        assert blocks["study-headline" if page.name == "README.md" else "margins"] in text
         assert report.filled(text, blocks) == text
 
 
@@ -48,7 +48,7 @@ def test_a_tiny_study_resumes_and_reports(tmp_path, monkeypatch):
     assert path.read_text() == whole
     study = analysis.outcomes(run.read(path))
     assert study["tiny", "constant", "BAMSProd"].test.min() > 30  # Chance is 10.
-    assert np.shape(tables.targets(study)) == (11, 2) and np.shape(tables.detail(study, "tiny", 20)) == (11, 6)
+    assert np.shape(tables.margins(study)) == (13, 3) and np.shape(tables.detail(study, "tiny", 20)) == (11, 6)
     for plot in (plots.rates, plots.curves):
         plot(study, picture := tmp_path / f"{plot.__name__}.png")
         assert picture.read_bytes().startswith(b"\x89PNG")

@@ -1,6 +1,6 @@
 """The study's tables, as rows of text."""
 
-from collections.abc import Callable
+import functools
 
 from benchmarks.study.analysis import Outcomes, interval
 from benchmarks.study.rivals import RIVALS
@@ -34,41 +34,28 @@ def detail(study: Outcomes, task: str, steps: int) -> Table:
     return rows
 
 
-def targets(study: Outcomes) -> Table:
-    Cell = Callable[[str], tuple[str, bool]]
+def margins(study: Outcomes) -> Table:
+    def margin(rival: str, schedule: str, task: str) -> str:
+        # A seed fixes the initial weights and the data's order, so runs pair up.
+        return _plus_minus(study[task, schedule, OURS].test - study[task, schedule, rival].test, sign="+")
 
-    def margin(schedule: str, rival: str, tie_is_enough: bool = False) -> Cell:
-        def cell(task: str) -> tuple[str, bool]:
-            # A seed fixes the initial weights and the data's order, so runs pair up.
-            gaps = study[task, schedule, OURS].test - study[task, schedule, rival].test
-            mean, half = interval(gaps)
-            return _plus_minus(gaps, sign="+"), mean >= -half if tie_is_enough else mean > half
+    def speed(schedule: str, task: str) -> str:
+        adam, ours = (_share_to_adam(study, task, schedule, name) for name in ("Adam", OURS))
+        return "never" if ours is None else f"{adam / ours:.2f}x"
 
-        return cell
+    def drop(schedule: str, task: str) -> str:
+        ours, adam = (study[task, schedule, name].worst_drop() for name in (OURS, "Adam"))
+        return f"{ours:.1f} (Adam {adam:.1f})"
 
-    def speed(schedule: str) -> Cell:
-        def cell(task: str) -> tuple[str, bool]:
-            adam, ours = (_share_to_adam(study, task, schedule, name) for name in ("Adam", OURS))
-            return ("never", False) if ours is None else (f"{adam / ours:.2f}x", adam / ours >= 1.2)
-
-        return cell
-
-    def drop(schedule: str) -> Cell:
-        def cell(task: str) -> tuple[str, bool]:
-            ours, adam = (study[task, schedule, name].worst_drop() for name in (OURS, "Adam"))
-            return f"{ours:.1f} (Adam {adam:.1f})", ours <= 1.5
-
-        return cell
-
-    cells = {f"Ahead of {rival}, constant rate": margin("constant", rival) for rival in ("Adam", "AMSGrad", "Bop")}
-    cells["Not behind Adam, cosine"] = margin("cosine", "Adam", tie_is_enough=True)
-    cells |= {f"1.2x fewer steps than Adam, {schedule}": speed(schedule) for schedule in SCHEDULES}
-    cells |= {f"Within 1.5 points at any rate, {schedule}": drop(schedule) for schedule in SCHEDULES}
-    cells |= {f"Ahead of band off, {schedule}": margin(schedule, "band off") for schedule in SCHEDULES}
+    cells = {
+        f"Margin over {rival}": functools.partial(margin, rival) for rival in ("Adam", "AMSGrad", "Bop", "band off")
+    }
+    cells |= {"Speed-up to Adam's result": speed, "Points lost at the worst rate": drop}
     tasks = names(study, 0)
-    return [["Target", *tasks]] + [
-        [target, *(f"{'**met**' if met else 'missed'}: {text}" for text, met in map(cell, tasks))]
-        for target, cell in cells.items()
+    return [[OURS, "Schedule", *tasks]] + [
+        [label, schedule, *(cell(schedule, task) for task in tasks)]
+        for schedule in SCHEDULES
+        for label, cell in cells.items()
     ]
 
 
