@@ -78,7 +78,7 @@ def generated(request):
 
     def split(x):
         spec = [None] * x.ndim
-        if design.mesh == "kernels" and x.ndim > 1:
+        if design.mesh == "kernels" and x.ndim > 1 and x.shape[design.split_axis] % 2 == 0:
             spec[design.split_axis] = "d"
         return jax.device_put(x, NamedSharding(mesh, P(*spec))) if design.mesh else x
 

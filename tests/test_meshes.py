@@ -83,6 +83,23 @@ def test_a_folded_conv_split_on_each_axis(axis):
         assert_close(frozen(x), expected)
 
 
+def test_diagnosing_an_ensemble_of_convs_on_an_explicit_mesh():
+    def build(key):
+        return bnn.BinaryConv(4, 4, (2,), rngs=nnx.Rngs(key))
+
+    class Ensemble(nnx.Module):
+        def __init__(self):
+            self.members = nnx.vmap(build)(jax.random.split(jax.random.key(0), 2))
+
+        def __call__(self, x):
+            return nnx.vmap(lambda member, x: member(x), in_axes=(0, None))(self.members, x)
+
+    model, mesh = Ensemble(), mesh_of(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        x = jax.device_put(np.abs(normal(0, 32, 3, 4)), NamedSharding(mesh, P("d")))
+        assert [finding[:2] for finding in bnn.diagnose(model, x)] == [("constant_sign", "members")]
+
+
 def in_parts(layer, x, how):
     graph, state = nnx.split(layer)
     kernel, inputs, outputs = {

@@ -19,8 +19,8 @@ from bamsprod_optax._quant.quantizers import ste_sign
 
 Arrays = dict[str, Any]  # by name, such as `block/conv/binary_kernel`; each an array or a `PackedArray`
 Settings = dict[str, Any]
-# From a binary layer's path, the layer, its input and its kernel, to the input that the layer then takes.
-Observer = Callable[[str, Any, jax.Array, jax.Array], jax.Array]
+# From a binary layer's path, the layer, and its input, kernel and output, to what the layer then returns.
+Observer = Callable[[str, Any, jax.Array, jax.Array, jax.Array], jax.Array]
 
 _INPUT = "<input>"
 

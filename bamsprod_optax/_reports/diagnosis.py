@@ -61,17 +61,17 @@ def _observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, 
         parts[path][site, float(kernel)].append(jax.device_get(part))
         return np.True_
 
-    def observer(path: str, layer: Any, inputs: jax.Array, latent: jax.Array) -> jax.Array:
-        x = jnp.asarray(inputs, float)
+    def observer(path: str, layer: Any, x: jax.Array, latent: jax.Array, y: jax.Array) -> jax.Array:
+        x = jnp.asarray(x, float)
         signs, blocked = _quantized(layer.input_quantizer, x)
         rows = tuple(range(x.ndim - 1))
         part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=_quantized(layer.kernel_quantizer, latent)[1])
         part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
         parts.setdefault(path, collections.defaultdict(list))
-        # `nn.scan` refuses a callback with effects. A pure one runs because the layer's input depends on it.
+        # `nn.scan` refuses a callback with effects. A pure one runs because the layer's output depends on it.
         callback, operands = functools.partial(keep, path, next(sites)), jax.lax.stop_gradient((latent.sum(), part))
         kept = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands, vmap_method="sequential")
-        return jnp.where(kept, inputs, jnp.zeros_like(inputs))
+        return jnp.where(kept, y, jnp.zeros_like(y))
 
     def shares(parts: list[Arrays]) -> dict[str, float]:
         whole = jax.tree.map(lambda *values: np.array(values, np.float64), *parts)

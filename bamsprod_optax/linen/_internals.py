@@ -129,8 +129,8 @@ class _LinenNetwork(Network):
     ) -> tuple[Any, Arrays]:
         def interceptor(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
             if observer and _is_multiply(context):
-                geometry, x, kernel, bias = args
-                args = geometry, observer("/".join(context.module.path), context.module, x, kernel), kernel, bias
+                _, x, kernel, _ = args
+                return observer("/".join(context.module.path), context.module, x, kernel, proceed(*args))
             return _measure(context.module, *args, **kwargs) if _is_measured(context) else proceed(*args, **kwargs)
 
         variables = jax.tree.unflatten(self.structure, [arrays[name] for name in self.names])

@@ -65,9 +65,7 @@ class Binary(nnx.Module):
     def _multiply(self, inputs: jax.Array, geometry: geometry.Geometry, out_sharding: Sharding) -> jax.Array:
         kernel, dtype = self.binary_kernel[...], getattr(self, "preferred_element_type", None)
         check_packed(kernel, self.kernel_quantizer)
-        if self._observer:
-            inputs = self._observer(self, inputs, kernel)
-        return forward(
+        y = forward(
             geometry,
             inputs,
             kernel,
@@ -78,6 +76,7 @@ class Binary(nnx.Module):
             options=dict(precision=self.precision, preferred_element_type=dtype, out_sharding=out_sharding),
             keep_dtype=self.keep_dtype,
         )
+        return self._observer(self, inputs, kernel, y) if self._observer else y
 
     def __call__(self, inputs: jax.Array, out_sharding: Sharding = None) -> jax.Array:
         return self._multiply(inputs, self._geometry(), out_sharding)
