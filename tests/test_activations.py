@@ -82,3 +82,15 @@ def test_bamsprod_recovers_ternary_weights():
 
     variables, _ = jax.lax.fori_loop(0, 300, step, (variables, tx.init(variables)))
     assert np.mean(np.sign(bo.ternary(variables["params"]["binary_kernel"])) == target) > 0.95
+
+
+def test_a_users_sign_inside_rsign_is_held_to_its_declaration():
+    def own(x):
+        return 2 * bo.ste_sign(x)
+
+    own.encoding, x = bo.Encoding("sign"), jnp.ones((1, 4))
+    layer = bnn.BinaryLinear(4, 2, input_quantizer=bnn.RSign(4, own), rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="declares.*but returns other values"):
+        layer(x)
+    with pytest.raises(ValueError, match="declares.*but returns other values"):
+        bln.BinaryDense(2, input_quantizer=bln.RSign(own)).init(KEY, x)

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from bamsprod_optax._quant.encoding import SIGN, Quantizer, encoding_of
+from bamsprod_optax._quant.encoding import SIGN, Quantizer, encoding_of, factor
 
 INITIAL_SLOPE = 0.25
 NO_SCHEDULED_SIGN = "The model has no `ScheduledSign`. Pass one as a layer's `input_quantizer` or `kernel_quantizer`."
@@ -18,7 +18,7 @@ def _per_channel(vector: jax.Array, x: jax.Array) -> jax.Array:
 def rsign(x: jax.Array, threshold: jax.Array, sign: Quantizer) -> jax.Array:
     if encoding_of(sign) != SIGN:
         raise TypeError(f"`sign` is {sign!r}. Pass a declared sign, such as `approx_sign`.")
-    return sign(x - _per_channel(threshold, x))
+    return factor(sign, x - _per_channel(threshold, x), axes=()).levels  # It checks a user's declaration.
 
 
 def rprelu(x: jax.Array, threshold: jax.Array, slope: jax.Array, shift: jax.Array) -> jax.Array:
