@@ -1,0 +1,142 @@
+"""The study's models."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from bamsprod_optax import nnx as bnn
+from bamsprod_optax import scaled_sign, ste_sign, ternary
+
+CONTEXT, CHARACTERS = 32, 96
+
+# With no momentum, one pass over a large batch sets the statistics, so no optimizer is judged on stale ones.
+Norm = functools.partial(nnx.BatchNorm, momentum=0.0)
+
+
+class MLP(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs):
+        layers = []
+        for inputs, outputs in ((784, 128), (128, 128), (128, 128), (128, 10)):
+            quantizer = None if inputs == 784 else ste_sign
+            layers.append(bnn.BinaryLinear(inputs, outputs, use_bias=False, input_quantizer=quantizer, rngs=rngs))
+            layers.append(Norm(outputs, rngs=rngs))
+        self.layers = nnx.Sequential(*layers)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.layers(x.reshape(len(x), -1))
+
+
+class ConvNet(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs):
+        def block(width: int) -> nnx.Module:
+            return nnx.Sequential(
+                bnn.BinaryConv(width, width, (3, 3), use_bias=False, rngs=rngs), Norm(width, rngs=rngs)
+            )
+
+        self.stem = nnx.Sequential(nnx.Conv(1, 24, (4, 4), 4, use_bias=False, rngs=rngs), Norm(24, rngs=rngs))
+        self.blocks = nnx.List([block(24) for _ in range(3)])
+        self.head = nnx.Linear(24, 10, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x)
+        for block in self.blocks:
+            x = x + block(x)
+        # Average pooling leaves the real layers too weak to solve the task without the binary ones.
+        return self.head(x.mean((1, 2)))
+
+
+def attend(qkv: jax.Array, heads: int) -> jax.Array:
+    q, k, v = jnp.split(qkv.reshape(*qkv.shape[:2], 3 * heads, -1), 3, axis=2)
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(*qkv.shape[:2], -1)
+
+
+def scaled(layer: nnx.Module, x: jax.Array) -> jax.Array:
+    return layer(x) / np.sqrt(x.shape[-1])  # A bare sign has no scale of its own.
+
+
+class SignBlock(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs):
+        linear = functools.partial(bnn.BinaryLinear, use_bias=False, input_quantizer=None, rngs=rngs)
+        self.qkv, self.out = linear(width, 3 * width), linear(width, width)
+        self.up, self.down = linear(width, 2 * width), linear(2 * width, width)
+        self.norm1, self.norm2 = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + scaled(self.out, attend(scaled(self.qkv, self.norm1(x)), heads=2))
+        return x + scaled(self.down, jax.nn.relu(scaled(self.up, self.norm2(x))))
+
+
+class TernaryBlock(nnx.Module):
+    """Its kernels' magnitudes reach the output, unlike a bare sign's."""
+
+    def __init__(self, width: int, rngs: nnx.Rngs):
+        options = dict(use_bias=False, kernel_quantizer=ternary, input_quantizer=None, rngs=rngs)
+        linear = functools.partial(bnn.BinaryLinear, **options)
+        self.qkv, self.out = linear(width, 3 * width), linear(width, width)
+        self.gate, self.up, self.down = linear(width, 2 * width), linear(width, 2 * width), linear(2 * width, width)
+        self.norm1, self.norm2 = nnx.RMSNorm(width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.out(attend(self.qkv(self.norm1(x)), heads=2))
+        normed = self.norm2(x)
+        return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed))
+
+
+class Transformer(nnx.Module):
+    def __init__(self, block: type[nnx.Module], rngs: nnx.Rngs, width: int = 64):
+        self.characters, self.positions = nnx.Embed(CHARACTERS, width, rngs=rngs), nnx.Embed(CONTEXT, width, rngs=rngs)
+        self.blocks = nnx.Sequential(block(width, rngs), block(width, rngs))
+        self.head = nnx.Sequential(nnx.RMSNorm(width, rngs=rngs), nnx.Linear(width, CHARACTERS, rngs=rngs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.head(self.blocks(self.characters(x) + self.positions(jnp.arange(CONTEXT))))
+
+
+class MixerBlock(nnx.Module):
+    def __init__(self, patches: int, width: int, rngs: nnx.Rngs):
+        linear = functools.partial(bnn.BinaryLinear, kernel_quantizer=scaled_sign, rngs=rngs)
+        self.across, self.up, self.down = linear(patches, patches), linear(width, 2 * width), linear(2 * width, width)
+        self.norm1, self.norm2 = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.across(self.norm1(x).mT).mT
+        return x + self.down(self.up(self.norm2(x)))
+
+
+class Mixer(nnx.Module):
+    """An MLP-Mixer on 16 patches, with 1-bit weights and activations, and its blocks stacked for `scan`."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 48, depth: int = 3):
+        self.stem, self.head = nnx.Linear(49, width, rngs=rngs), nnx.Linear(width, 10, rngs=rngs)
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+        keys = jax.random.split(rngs.params(), depth)
+        self.stack = nnx.vmap(lambda key: MixerBlock(16, width, nnx.Rngs(key)))(keys)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x.reshape(-1, 4, 7, 4, 7).swapaxes(2, 3).reshape(-1, 16, 49))
+        x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.stack)
+        return self.head(self.norm(x.mean(1)))
+
+
+class GRU(nnx.Module):
+    """A recurrent language model, whose 1-bit state kernel is used again at every position."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 96):
+        linear = functools.partial(bnn.BinaryLinear, input_quantizer=None, rngs=rngs)
+        self.characters = nnx.Embed(CHARACTERS, 32, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
+        self.inputs, self.state = linear(32, 3 * width), linear(width, 3 * width, use_bias=False)
+        self.head = nnx.Linear(width, CHARACTERS, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def cell(h: jax.Array, x: jax.Array, layer: nnx.Module) -> tuple[jax.Array, jax.Array]:
+            (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = jnp.split(x, 3, -1), jnp.split(scaled(layer, h), 3, -1)
+            keep = jax.nn.sigmoid(x_keep + h_keep)
+            h = keep * h + (1 - keep) * jnp.tanh(x_new + jax.nn.sigmoid(x_reset + h_reset) * h_new)
+            return h, h
+
+        start = jnp.zeros((len(x), self.state.in_features))
+        scan = nnx.scan(cell, in_axes=(nnx.Carry, 1, None), out_axes=(nnx.Carry, 1))
+        return self.head(scan(start, scaled(self.inputs, self.characters(x)), self.state)[1])
