@@ -3,12 +3,17 @@
 from bamsprod_optax import _moved  # noqa: F401
 from bamsprod_optax._deploy.frozen import FrozenModel
 from bamsprod_optax._model.forward import binary_dot
+from bamsprod_optax._optim.auto import auto_muon
+from bamsprod_optax._optim.averaging import TrackAverageState, averaged_params, track_average
 from bamsprod_optax._optim.bamsprod import bamsprod
 from bamsprod_optax._optim.band import Band
 from bamsprod_optax._optim.bop import BopState, bop, bop2
 from bamsprod_optax._optim.masks import binary_mask
 from bamsprod_optax._optim.metrics import TrackFlipsState, metrics, track_flips
-from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, project_latent_weights, scale_by_bamsprod
+from bamsprod_optax._optim.muon import ScaleByBinaryMuonState, scale_by_binary_muon
+from bamsprod_optax._optim.projection import project_latent_weights
+from bamsprod_optax._optim.rates import ScaleByLayerRatesState, scale_by_layer_rates
+from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, scale_by_bamsprod
 from bamsprod_optax._quant.bits import pack, unpack
 from bamsprod_optax._quant.encoding import Encoding
 from bamsprod_optax._quant.packed import PackedArray
@@ -33,10 +38,15 @@ __all__ = [
     "FrozenModel",
     "PackedArray",
     "ScaleByBAMSProdState",
+    "ScaleByBinaryMuonState",
+    "ScaleByLayerRatesState",
     "Summary",
     "SummaryRow",
+    "TrackAverageState",
     "TrackFlipsState",
     "approx_sign",
+    "auto_muon",
+    "averaged_params",
     "bamsprod",
     "binary_dot",
     "binary_mask",
@@ -46,12 +56,15 @@ __all__ = [
     "pack",
     "project_latent_weights",
     "scale_by_bamsprod",
+    "scale_by_binary_muon",
+    "scale_by_layer_rates",
     "scaled_sign",
     "ste_sign",
     "stochastic_sign",
     "swish_sign",
     "tanh_sign",
     "ternary",
+    "track_average",
     "track_flips",
     "unpack",
 ]

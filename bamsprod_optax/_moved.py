@@ -15,7 +15,7 @@ _HOMES = {
     "_packing": ["_quant.bits"],
     "_quantizers": ["_quant.quantizers", "_quant.encoding"],
     "_summary": ["_reports.summary"],
-    "_transforms": ["_optim.transforms"],
+    "_transforms": ["_optim.transforms", "_optim.projection"],
 }
 _RENAMED = {"Row": "SummaryRow"}
 

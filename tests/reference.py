@@ -1,4 +1,4 @@
-"""The optimizers in NumPy float64, written from the equations in docs/algorithm.md. Each yields the weights."""
+"""The optimizers in NumPy float64, written from docs/algorithm.md and docs/auto.md. Each yields the weights."""
 
 import numpy as np
 
@@ -18,9 +18,12 @@ def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-8, min_lr=
         peak = np.maximum(peak, v)
         m_hat, v_hat = m / (1 - b1_product), peak / (1 - b2**t)
         if t % 32 == 1:
-            alpha, h = np.abs(w).mean(), np.sqrt(v_hat)
+            nonzero = np.sort(peak[peak > 0])
+            usual = 2 ** np.ceil(np.log2(nonzero[-1 - max(len(nonzero) // 8, 1)]))
+            kept = np.where(peak <= 64 * usual, v_hat, 0)
+            alpha, h = np.abs(w).mean(), np.sqrt(kept)
             error = np.sqrt(np.sum(h * (w - alpha * np.where(w >= 0, 1, -1)) ** 2) / np.sum(h)) / alpha
-            level = v_hat.mean()
+            level = kept.mean()
         closure += at(band_rate, t - 1) * rate * error
         if closure > 0:
             floor = min(closure**2, max(1, rate / min_lr) ** 2)
@@ -50,11 +53,30 @@ def bop(w, gradients, gamma, threshold, sigma=None, eps=1e-8):
         yield w
 
 
-def amsbound(w, gradients, lr, final):
-    m = v = peak = 0.0
-    for t, g in enumerate(gradients, 1):
-        m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g**2
-        peak = np.maximum(peak, v)
-        size = lr * np.sqrt(1 - 0.999**t) / (1 - 0.9**t) / (np.sqrt(peak) + 1e-8)
-        w = w - np.clip(size, final * (1 - 1 / (1e-3 * t + 1)), final * (1 + 1 / (1e-3 * t))) * m
+def orthogonal(u):
+    left, values, right = np.linalg.svd(u, full_matrices=False)
+    values = values / np.sum(values**8) ** (1 / 8)
+    for _ in range(2):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return left * values @ right
+
+
+def auto_muon(w, gradients, total, *, matrix=None, rate=None):
+    """A binary kernel that is cut into `matrix`, or a real leaf at `rate`."""
+    m = v = 0.0
+    size = matrix and min(max(np.sqrt(np.mean(w**2)), matrix[0] ** -0.5), 1 / 3)
+    for t, g in enumerate(np.float64(gradients), 1):
+        if total:
+            share = np.clip(min(t / (0.05 * total), (total - t + 1) / (0.95 * total)), 0, 1) * min(
+                (4000 / total) ** 0.5, 1
+            )
+        else:
+            share = min(t / 50, 1) * (1 + (t - 1) / 100) ** -0.3
+        if matrix:
+            m = 0.75 * m + 0.25 * g
+            step = orthogonal((0.75 * m + 0.25 * g).reshape(matrix)).reshape(w.shape) * np.sqrt(max(matrix)) / 2
+            w = np.clip(w - share * size / 8 * step, np.minimum(w, -3 * size), np.maximum(w, 3 * size))
+        else:
+            m, v = 0.9 * m + 0.1 * g, v + t**-0.8 * (g**2 - v)
+            w = w - share * rate * np.clip(m / (1 - 0.9**t) / (np.sqrt(v) + 1e-8), -1, 1)
         yield w

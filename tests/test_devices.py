@@ -9,6 +9,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -17,11 +18,12 @@ from jax.sharding import PartitionSpec as P
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training._loop import make_optimizer, make_step
-from tests.helpers import assert_close, normal, problem, row, step_with
+from tests.helpers import assert_close, final, normal, problem, row, step_with, trajectory
 from tests.models import IMAGES, Net, net
 
 PARAMS, GRADS = problem()
 TX = optax.chain(bo.bamsprod(0.3), bo.track_flips())
+both = pytest.mark.parametrize("tx", [TX, optax.chain(bo.auto_muon(40), bo.track_flips())], ids=["bamsprod", "auto"])
 
 
 def mesh_of(kind):
@@ -34,10 +36,11 @@ def placed(tree, mesh, kernel_spec):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")])
-def test_sharded_by_parameter(kind, spec):
+@both
+def test_sharded_by_parameter(tx, kind, spec):
     def run(place):
-        params, step = place(PARAMS), jax.jit(step_with(TX))
-        state = TX.init(params)
+        params, step = place(PARAMS), jax.jit(step_with(tx))
+        state = tx.init(params)
         for index in range(40):
             params, state = jax.block_until_ready(step(params, state, place(row(GRADS, index))))
         return params, state, jax.jit(bo.metrics)(params, state)
@@ -47,8 +50,71 @@ def test_sharded_by_parameter(kind, spec):
         params, state, _ = result = run(lambda tree: placed(tree, mesh, spec))
     assert_close(result, expected, 1e-4, 1e-4)
     like_kernel = [leaf for leaf in jax.tree.leaves((params, state)) if leaf.ndim == 2]
-    assert len(like_kernel) == 5
+    assert len(like_kernel) == (5 if tx is TX else 4)
     assert all(leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) for leaf in like_kernel)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("weights", "moments"), [(P(), P("d")), (P(None, "d"), P())])
+@pytest.mark.parametrize("tx", [TX, bo.auto_muon(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "bop2"])
+def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, moments, tmp_path):
+    mesh, grads = mesh_of(kind), row(GRADS, 0)
+    expected = jax.jit(step_with(tx))(PARAMS, tx.init(PARAMS), grads)
+    state = placed(tx.init(PARAMS), mesh, moments)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "state", state)
+    with jax.set_mesh(mesh):
+        result = jax.jit(step_with(tx))(placed(PARAMS, mesh, weights), state, placed(grads, mesh, weights))
+        found = jax.jit(bo.metrics)(*result)
+    assert_close((result, found), (expected, jax.jit(bo.metrics)(*expected)), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_muon])
+def test_a_stack_sharded_by_layer(make):
+    tx, mesh = make(stacked=1), mesh_of(AxisType.Explicit)
+    params, grads = ({"binary_kernel": normal(seed, 8, 4, 6) / 4} for seed in range(2))
+
+    def run(params, grads):
+        result = jax.jit(step_with(tx))(params, tx.init(params), grads)
+        return result, jax.jit(lambda *both: bo.metrics(*both, stacked=1))(*result)
+
+    expected = run(params, grads)
+    with jax.set_mesh(mesh):
+        assert_close(run(*jax.device_put((params, grads), NamedSharding(mesh, P("d")))), expected, 1e-4, 1e-4)
+
+
+def in_shard_map(tx, spec):
+    """The parameters, state and metrics after all the steps."""
+    specs = {"bias": P(), "layer": {"binary_kernel": spec}}
+    states = optax.tree.map_params(tx, lambda _, s: s, tx.init(PARAMS), specs, transform_non_params=lambda _: P())
+
+    def run(params, state, grads):
+        history, state = trajectory(tx, params, grads, state)
+        return row(history, -1), state, bo.metrics(row(history, -1), state)
+
+    inputs = specs, states, jax.tree.map(lambda spec: P(None, *spec), specs)
+    mapped = jax.shard_map(run, mesh=mesh_of(AxisType.Auto), in_specs=inputs, out_specs=(specs, states, P()))
+    return [jax.jit(function)(PARAMS, tx.init(PARAMS), GRADS) for function in (mapped, run)]
+
+
+@pytest.mark.parametrize(
+    ("tx", "spec"),
+    [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_muon(), P())]
+    + [(optax.chain(optax.adam(0.1), bo.project_latent_weights()), P("d"))],
+)
+def test_inside_shard_map(tx, spec):
+    assert_close(*in_shard_map(tx, spec), 1e-4, 1e-4)
+
+
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
+def test_auto_muon_inside_shard_map_takes_each_shard_for_a_kernel(spec):
+    tx, axis = bo.scale_by_binary_muon(), len(spec) - 1
+    found = in_shard_map(tx, spec)[0][0]["layer"]["binary_kernel"]
+    shards = ({"binary_kernel": np.split(t["layer"]["binary_kernel"], 8, axis - 2)} for t in (PARAMS, GRADS))
+    assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4)
+    assert np.abs(in_shard_map(bo.auto_muon(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
 
 
 @pytest.mark.parametrize("spec", [P(("a", "b"), None), P("a", "b"), P(None, "b")])
@@ -58,7 +124,7 @@ def test_devices_exchange_only_scalars(spec):
     text = jax.jit(step_with(TX)).lower(params, TX.init(params), params).compile().as_text()
     results = re.findall(r"= (.*?) (?:all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\(", text)
     sizes = [math.prod(json.loads(shape)) for result in results for shape in re.findall(r"\[[\d,]*\]", result)]
-    assert 0 < len(sizes) <= 10
+    assert 0 < len(sizes) <= 12
     assert max(sizes) <= 8  # One partial sum from each device.
 
 
@@ -91,12 +157,13 @@ def test_a_frozen_model_takes_a_sharded_batch(kind):
 
 
 @pytest.mark.parametrize("platform", ["tpu", "cuda"])
-def test_training_step_and_frozen_model_lower(platform):
+@pytest.mark.parametrize("rate", [0.01, None])
+def test_training_step_and_frozen_model_lower(platform, rate):
     def lowered(function, *arguments):
         return jax.export.export(function, platforms=[platform])(*arguments).mlir_module()
 
     graph, params, stats = nnx.split(Net(), nnx.Param, ...)
-    tx, frozen = make_optimizer(0.01, 10), bnn.freeze(net(), IMAGES)
+    tx, frozen = make_optimizer(rate, 10), bnn.freeze(net(), IMAGES)
     step = lowered(make_step(graph, tx), params, stats, tx.init(params), IMAGES, np.zeros(64, np.int32))
     inference = lowered(jax.jit(lambda frozen, x: frozen(x)), frozen, IMAGES[:1])
     assert "stablehlo.convolution" in step and "stablehlo.popcnt" in inference

@@ -93,6 +93,12 @@ def test_leftover_rows_are_unpacked_one_at_a_time_where_they_fill_words():
     assert "[192]" not in str(graph) and "f32[64]" in str(graph)
 
 
+def test_equal_kernels_share_one_measurement_in_branches_of_bounded_size():
+    params, tx = {"binary_kernel": [jnp.ones((2, 2))] * 201}, bo.bamsprod(0.1)
+    text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
+    assert text.count("stablehlo.case") == 2 and len(re.findall(r"call @_means", text)) == 2
+
+
 def test_a_folded_norm_is_not_computed():
     assert "rsqrt" in operations(bnn.freeze(net()), IMAGES.shape)
     assert "rsqrt" not in operations(bnn.freeze(net(), IMAGES), IMAGES.shape)

@@ -45,7 +45,7 @@ def test_with_an_nnx_optimizer():
     optimizer = nnx.Optimizer(model, optax.chain(bo.bamsprod(0.1), bo.track_flips()), wrt=nnx.Param)
     found = jax.jit(bo.metrics)(nnx.state(model, nnx.Param), optimizer.opt_state)
     assert len(found) == 3 * 8
-    assert found["conv/never_flipped"] == 1 and found["conv/band_upper"] == np.inf
+    assert found["conv/never_flipped"] == 1 and found["conv/band_upper"] == np.float32(1e12)
 
 
 def test_summary_by_hand():

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from flax.core import freeze
 from flax.training.train_state import TrainState
 
@@ -17,7 +17,11 @@ PARAMS, GRADS = problem()
 STEPS = [row(GRADS, index) for index in range(40)]
 
 
-@pytest.fixture(params=[bo.bamsprod, bo.bop, bo.bop2])
+def auto_muon(learning_rate, binary=None):
+    return bo.auto_muon(rate_factor=learning_rate, binary=binary)
+
+
+@pytest.fixture(params=[bo.bamsprod, bo.bop, bo.bop2, auto_muon])
 def factory(request):
     return request.param
 
@@ -74,7 +78,31 @@ def test_lookahead():
 
 def test_map_params_reaches_the_moments_alone(tx, factory):
     marked = optax.tree.map_params(tx, lambda _: "moment", tx.init(PARAMS))
-    assert sum(isinstance(leaf, str) for leaf in jax.tree.leaves(marked)) == 2 * (3 if factory is bo.bamsprod else 2)
+    assert sum(isinstance(leaf, str) for leaf in jax.tree.leaves(marked)) == 2 * (
+        2 if factory in (bo.bop, bo.bop2) else 3
+    )
+
+
+def test_tree_get_finds_one_count_and_tree_set_moves_the_schedule(tx):
+    state = trajectory(tx, PARAMS, GRADS)[1]
+    assert optax.tree.get(state, "count") == 40 and optax.tree.get(state, "mu").keys() == PARAMS.keys()
+    stopping = bo.bamsprod(lambda count: jnp.where(count < 7, 0.1, 0.0))
+    updates, _ = jax.jit(stopping.update)(STEPS[0], optax.tree.set(stopping.init(PARAMS), count=jnp.int32(7)), PARAMS)
+    assert not updates["bias"].any()
+
+
+def test_no_leaves_at_all(tx, tmp_path):
+    updates, state = tx.update({}, tx.init({}), {})
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "state", tx.init({}))
+    assert updates == bo.metrics({}, restored) == {} and optax.tree.get(restored, "count") == 1
+
+
+def test_flax_serialization(tx):
+    state = trajectory(tx, PARAMS, GRADS)[1]
+    assert_equal(serialization.from_bytes(tx.init(PARAMS), serialization.to_bytes(state)), state)
 
 
 def test_jit_traces_once_and_donates(tx, expected):

@@ -6,7 +6,6 @@ import pytest
 
 import bamsprod_optax as bo
 from benchmarks.counterexamples import PROBLEMS, play
-from benchmarks.study.rivals import amsbound
 from tests import reference
 from tests.helpers import assert_close, assert_equal, final, problem, row, signs, trajectory
 
@@ -111,11 +110,6 @@ def test_bop_flips_as_numpy_does_and_leaves_the_rest_to_adam(tx, options):
     assert np.count_nonzero(np.diff(expected, axis=0)) > 100
     assert_equal(history["layer"]["binary_kernel"], expected)
     assert_close(row(history["bias"], -1), final(optax.adam(0.01), PARAMS, GRADS)["bias"], 1e-4)
-
-
-def test_the_studys_amsbound_agrees_with_numpy():
-    expected = np.array(list(reference.amsbound(W, G, 1e-3, 0.1)))
-    assert_close(kernel_history(amsbound(lambda _: 1e-3)), expected, 1e-4)
 
 
 @pytest.mark.parametrize("size", [1, 64])

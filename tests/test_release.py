@@ -39,7 +39,9 @@ def test_every_call_still_binds(functions):
 
 
 def test_every_flag_remains():
-    assert set(PUBLIC["flags"]) <= set(signatures.flags())
+    # With no rate, a new run uses `auto_muon`. `test_stored.py` checks that an older one resumes at its own.
+    assert set(PUBLIC["flags"]) - set(signatures.flags()) == {"train --learning-rate=0.01"}
+    assert "train --learning-rate=None" in signatures.flags()
 
 
 @pytest.mark.parametrize("recipe", PUBLIC["recipes"])

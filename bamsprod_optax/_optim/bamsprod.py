@@ -1,12 +1,28 @@
 """BAMSProd as one call for a whole model."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks, transforms
+from bamsprod_optax._optim import masks, stacks, transforms
+from bamsprod_optax._optim.moments import value_at
+from bamsprod_optax._optim.projection import projection
+
+
+class _Unlisted(tuple):
+    def __contains__(self, _: object) -> bool:
+        return False
+
+
+class ScaleByScheduleState(optax.ScaleByScheduleState):
+    """Checkpoints hold this copy of the step count. `optax.tree.get` must not see it, or it finds two."""
+
+    __slots__ = ()
+    _fields = _Unlisted(optax.ScaleByScheduleState._fields)
 
 
 def _decay_and_scale(
@@ -27,14 +43,14 @@ def _decay_and_scale(
 
     def init(params: optax.Params) -> optax.ScaleByScheduleState:
         decayed(params)  # Refuse a bad mask now, not at the first step.
-        return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
+        return ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
     def update(
         updates: optax.Updates, state: optax.ScaleByScheduleState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, optax.ScaleByScheduleState]:
         rates = {
-            True: transforms.value_at(binary_rate, state.count),
-            False: transforms.value_at(real_rate, state.count),
+            True: value_at(binary_rate, state.count),
+            False: value_at(real_rate, state.count),
         }
 
         def scale(step: jax.Array, weights: jax.Array, is_binary: bool, decays: bool) -> jax.Array:
@@ -43,7 +59,7 @@ def _decay_and_scale(
             return -jnp.asarray(rates[is_binary], step.dtype) * step
 
         updates = jax.tree.map(scale, updates, params, masks.binary_mask(params, binary), decayed(params))
-        return updates, optax.ScaleByScheduleState(optax.safe_increment(state.count))
+        return updates, state._replace(count=optax.safe_increment(state.count))
 
     return optax.GradientTransformation(init, update)
 
@@ -61,6 +77,7 @@ def bamsprod(
     mask: masks.Mask = None,
     mu_dtype: DTypeLike | None = None,
     binary: masks.Mask = None,
+    stacked: stacks.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """BAMSProd (Liu et al., arXiv:2009.13799), for a model that mixes binary and real parameters.
 
@@ -81,6 +98,8 @@ def bamsprod(
         mask: Which leaves decay: a tree of bools, or a function that returns one. By default, all.
         mu_dtype: The dtype in which the first moment is stored.
         binary: Which leaves are binary; see `binary_mask`.
+        stacked: For kernels that `scan` or `vmap` stacks, how many leading axes count layers, so that each layer
+            gets its own band: an int, a tree of ints such as `{"blocks": 1}`, or a function that returns one.
 
     Examples:
         >>> params = {"binary_kernel": jnp.array([0.5, -0.25]), "bias": jnp.array(0.0)}
@@ -104,11 +123,20 @@ def bamsprod(
         min_learning_rate=min_learning_rate,
         mu_dtype=mu_dtype,
         binary=binary,
+        stacked=stacked,
     )
     _checks.in_range("real_learning_rate", real_learning_rate, 0)
     _checks.in_range("weight_decay", weight_decay, 0)
-    return optax.chain(
+    links = optax.chain(
         scale,
         _decay_and_scale(learning_rate, real_learning_rate, weight_decay, mask, binary),
-        transforms.project_latent_weights(binary),
+        projection(binary, recalls=False),
     )
+
+    def update(
+        updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, optax.OptState]:
+        banded, copy, empty = state  # `optax.tree.set` reaches only the first count.
+        return links.update(updates, (banded, copy._replace(count=banded.count), empty), params, **extra)
+
+    return optax.GradientTransformationExtraArgs(links.init, update)

@@ -1,4 +1,4 @@
-"""Bop and its second-order form: optimizers that flip signs and keep no latent weight."""
+"""Bop and its second-order form: optimizers that only flip signs."""
 
 from typing import NamedTuple
 
@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import optax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks
-from bamsprod_optax._optim.transforms import average, value_at, zero_moments
+from bamsprod_optax._optim import masks, stacks
+from bamsprod_optax._optim.moments import average, bounded, sharded_alike, unzip, value_at, zero_moments
+from bamsprod_optax._optim.projection import largest, stranded
+
+SMALL = 2.0**-23  # next to nothing, but not 0 in half precision
 
 
 class BopState(NamedTuple):
@@ -41,7 +44,9 @@ def _flipping(
         flags = masks.binary_flags(params, binary)
         masks.warn_if_none(flags)
         masks.warn_if_mangled(flags, binary, injected=isinstance(eps, jax.Array))
-        return BopState(jnp.zeros((), jnp.int32), zero_moments(params), zero_moments(params), jnp.array(flags, bool))
+        return BopState(
+            jnp.zeros((), jnp.int32), zero_moments(params), zero_moments(params), stacks.layer_counts(flags)
+        )
 
     def update(
         updates: optax.Updates, state: BopState, params: optax.Params | None = None, **_: object
@@ -57,7 +62,10 @@ def _flipping(
             if variance_rate is not None:
                 v = v + now(variance_rate, v) * (g * g - v)
                 signal = m / (jnp.sqrt(v) + now(eps, v))
-            target = jnp.where((w >= 0) != (w * signal > now(threshold, m)), 1.0, -1.0)
+            # Magnitudes are kept, since a scaled, ternary or real kernel reads them. -0 would count as +1.
+            target = jnp.where(w == 0, -SMALL, -w).astype(w.dtype)
+            target = jnp.where(jnp.where(w >= 0, signal, -signal) > now(threshold, m), target, w)
+            target = jnp.where(stranded(w, m) & (largest(g) > 0), jnp.sign(w), target)
             return jnp.where(jnp.isnan(signal), signal, target - w), m, v
 
         def adam(g: jax.Array, m: jax.Array, v: jax.Array, _: jax.Array) -> tuple[jax.Array, ...]:
@@ -66,11 +74,12 @@ def _flipping(
             return -now(learning_rate, m) * m_hat / (jnp.sqrt(v_hat) + now(eps, v)), m, v
 
         def step(g: jax.Array, m: jax.Array, v: jax.Array, w: jax.Array, flag: bool) -> tuple[jax.Array, ...]:
-            change, m, v = (flip if flag else adam)(jnp.asarray(g, m.dtype), m, v, jnp.asarray(w, m.dtype))
+            g, weights = sharded_alike(bounded(g + jnp.zeros_like(m), m), jnp.asarray(w, m.dtype))
+            change, m, v = (flip if flag else adam)(g, m, v, weights)
             return change.astype(jnp.result_type(w)), m, v
 
         results = jax.tree.map(step, updates, state.mu, state.nu, params, masks.binary_mask(params, binary))
-        updates, mu, nu = jax.tree.transpose(jax.tree.structure(params), jax.tree.structure((0, 0, 0)), results)
+        updates, mu, nu = unzip(params, results)
         return updates, BopState(count, mu, nu, state.binary)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -88,8 +97,8 @@ def bop(
 ) -> optax.GradientTransformationExtraArgs:
     """Bop (Helwegen et al., arXiv:1906.02107) on the binary leaves, and Adam on the rest.
 
-    With `m += adaptivity_rate * (g - m)`, a weight flips where `w * m > threshold`. The first
-    step sets every binary weight to ±1.
+    With `m += adaptivity_rate * (g - m)`, a weight flips where `sign(w) * m > threshold`.
+    It keeps its magnitude, so the zeros of a ternary kernel stay zeros.
 
     Args:
         learning_rate: Adam's rate, for the real leaves alone.
@@ -124,7 +133,7 @@ def bop2(
     """Second-order Bop ("A Bop and Beyond", its biased form) on the binary leaves, and Adam on the rest.
 
     As `bop`, but with `v += variance_rate * (g**2 - v)`, a weight flips where
-    `w * m / (sqrt(v) + eps) > threshold`. So the threshold does not depend on the loss's scale.
+    `sign(w) * m / (sqrt(v) + eps) > threshold`. So the threshold does not depend on the loss's scale.
 
     Args:
         learning_rate: Adam's rate, for the real leaves alone.

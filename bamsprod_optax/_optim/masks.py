@@ -37,8 +37,8 @@ def layer_name(leaf_name: str) -> str:
     return leaf_name.removesuffix(f"/{BINARY_KERNEL}")
 
 
-def resolve(params: Any, mask: Mask, argument: str) -> Any:
-    """Expands a bool, a prefix tree of bools or a function into one bool per leaf.
+def resolve(params: Any, mask: Mask, argument: str, kind: type = bool) -> Any:
+    """Expands a bool, a prefix tree of bools or a function into one bool per leaf. Ints may be left out, for 0.
 
     Matching by path lets one mask serve a dict, a FrozenDict and NNX state.
     """
@@ -46,13 +46,13 @@ def resolve(params: Any, mask: Mask, argument: str) -> Any:
     if not leaves:  # `optax.tree.map_params` probes `init` with a tree that has no leaves.
         return params
     # An Equinox mask is a module, so it is callable as well as a tree.
-    if callable(mask) and not all(isinstance(flag, bool) for flag in jax.tree.leaves(mask)):
+    if callable(mask) and not all(isinstance(flag, kind) for flag in jax.tree.leaves(mask)):
         mask = mask(params)
     flags = dict(_flatten(mask))
     for flag in flags.values():
-        if not isinstance(flag, bool | np.bool_):
+        if not isinstance(flag.item() if isinstance(flag, np.generic) else flag, kind):
             raise TypeError(
-                f"`{argument}` must hold Python bools, but holds a {type(flag).__name__}. Under "
+                f"`{argument}` must hold Python {kind.__name__}s, but holds a {type(flag).__name__}. Under "
                 f"`optax.inject_hyperparams`, pass `static_args={argument!r}`; under `jit`, close over the mask."
             )
     # `optax.masked` and `optax.partition` hide leaves that the mask may still name.
@@ -62,10 +62,12 @@ def resolve(params: Any, mask: Mask, argument: str) -> Any:
     if extra := sorted(flags.keys() - known):
         raise ValueError(f"`{argument}` names {'/'.join(extra[0])!r}, which the parameters lack. {cure}")
 
-    def flag_of(path: tuple[str, ...]) -> bool:
+    def flag_of(path: tuple[str, ...]) -> int:
         for depth in range(len(path), -1, -1):
             if path[:depth] in flags:
-                return bool(flags[path[:depth]])
+                return kind(flags[path[:depth]])
+        if kind is int:
+            return 0
         raise ValueError(f"`{argument}` has no entry for the parameter {'/'.join(path)!r}. {cure}")
 
     return jax.tree.unflatten(jax.tree.structure(params), [flag_of(path) for path, _ in leaves])

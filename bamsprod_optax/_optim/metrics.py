@@ -1,5 +1,7 @@
 """Numbers that show what training does to each binary kernel."""
 
+import math
+from collections.abc import Iterator
 from types import UnionType
 from typing import Any, NamedTuple
 
@@ -10,9 +12,13 @@ import optax
 from jax import lax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks
+from bamsprod_optax._optim import masks, stacks
+from bamsprod_optax._optim.stacks import Shape
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
 
+Shares = dict[str, jax.Array]  # each with a value per layer of a stack
+
+OPEN = 1e12  # stands for an infinite edge, which loggers refuse
 WINDOW = 15
 _EVER = np.uint16(1 << WINDOW)
 _RECENT = np.uint16(_EVER - 1)
@@ -60,41 +66,59 @@ def states(opt_state: optax.OptState | None, kind: type | UnionType) -> list[Any
     return [node for node in nodes if isinstance(node, kind)]
 
 
-def _mean(values: jax.Array) -> jax.Array:
-    return values.astype(jnp.float32).sum() / max(values.size, 1)
-
-
-def flip_metrics(history: jax.Array) -> dict[str, jax.Array]:
+def flip_metrics(history: jax.Array, stack: Shape) -> Shares:
     return {
-        "flip_ratio": _mean(history & 1),
-        "never_flipped": _mean(history < _EVER),
-        "oscillating": _mean(lax.population_count(history & _RECENT) >= 2),
+        "flip_ratio": stacks.mean(history & 1, stack),
+        "never_flipped": stacks.mean(history < _EVER, stack),
+        "oscillating": stacks.mean(lax.population_count(history & _RECENT) >= 2, stack),
     }
 
 
-def _weight_metrics(weights: jax.Array) -> dict[str, jax.Array]:
+def _weight_metrics(weights: jax.Array, stack: Shape) -> Shares:
     size = jnp.abs(weights).astype(jnp.float32)
-    alpha = _mean(size)
+    alpha = stacks.spread(stacks.mean(size, stack), stack, size)
     return {
-        "saturated": _mean(size >= 1 - 1e-6),  # The projection can land one ulp short.
-        "quantization_error": jnp.where(alpha == 0, 0, jnp.sqrt(_mean((size - alpha) ** 2)) / alpha),
+        "saturated": stacks.mean(size >= 1 - 1e-6, stack),  # The projection can land one ulp short.
+        "quantization_error": jnp.sqrt(stacks.mean(jnp.where(alpha == 0, 0, size / alpha - 1) ** 2, stack)),
     }
 
 
-def _band_metrics(state: ScaleByBAMSProdState, index: int, peak: jax.Array) -> dict[str, jax.Array]:
-    level, lower, upper = state.band.level[index], state.band.lower[index], state.band.upper[index]
+def _band_metrics(state: ScaleByBAMSProdState, start: int, peak: jax.Array, stack: Shape) -> Shares:
+    band, end = state.band, start + math.prod(stack)
+    level, lower, upper = (vector[start:end] for vector in (band.level, band.lower, band.upper))
     v_hat = peak.astype(level.dtype) / state.nu_correction[...]  # Indexing also unwraps an NNX variable.
+    outside = (v_hat < stacks.spread(lower, stack, v_hat)) | (v_hat > stacks.spread(upper, stack, v_hat))
     return {
-        "band_lower": jnp.where(level > 0, lower / level, 0),
-        "band_upper": upper / level,
-        "band_binds": _mean((v_hat < lower) | (v_hat > upper)),
+        "band_lower": jnp.minimum(jnp.where(level > 0, lower / level, 0), OPEN),
+        "band_upper": jnp.minimum(upper / level, OPEN),
+        "band_binds": stacks.mean(outside, stack),
     }
+
+
+def _of_states(opt_state: optax.OptState | None, stack_of: dict[str, Shape]) -> Iterator[tuple[str, Shares]]:
+    for state in states(opt_state, TrackFlipsState):
+        for name, history in masks.by_name(state.history).items():
+            if name in stack_of:
+                yield name, flip_metrics(history, stack_of[name])
+    for state in states(opt_state, ScaleByBAMSProdState):
+        peaks = masks.by_name(state.nu_max)
+        # An optimizer that was not told of the stacks has one band for each.
+        shapes = [stack_of.get(name, ()) if state.band.binary[...].dtype != bool else () for name in peaks]
+        if peaks.keys() & stack_of.keys():
+            stacks.check_length(state.band.level, shapes, "band")
+        for (name, peak), shape, start in zip(peaks.items(), shapes, stacks.offsets(shapes), strict=False):
+            if name in stack_of:
+                yield name, _band_metrics(state, start, peak, shape)
 
 
 def metrics(
-    params: optax.Params, opt_state: optax.OptState | None = None, *, binary: masks.Mask = None
+    params: optax.Params,
+    opt_state: optax.OptState | None = None,
+    *,
+    binary: masks.Mask = None,
+    stacked: stacks.Stacked = None,
 ) -> dict[str, jax.Array]:
-    """Scalars for each binary kernel, keyed `layer/name`. Safe under `jit` and sharding.
+    """Finite scalars for each binary kernel, keyed `layer/name`. Safe under `jit` and sharding.
 
     | Name | Meaning | Needs |
     |---|---|---|
@@ -103,13 +127,14 @@ def metrics(
     | `flip_ratio` | share that the last step flipped | `track_flips` |
     | `never_flipped` | share that no step has flipped | `track_flips` |
     | `oscillating` | share flipped twice or more in the last 15 steps | `track_flips` |
-    | `band_lower`, `band_upper` | the band's edges, over the mean of `v_hat` | BAMSProd |
+    | `band_lower`, `band_upper` | the band's edges, over its level; 1e12 when open | BAMSProd |
     | `band_binds` | share whose `v_hat` lies outside the edges | BAMSProd |
 
     Args:
         params: The parameters, as the optimizer sees them.
         opt_state: The optimizer's state; for an `nnx.Optimizer`, its `opt_state`.
         binary: Which leaves are binary; see `binary_mask`.
+        stacked: As given to the optimizer. Each layer of a stack gets its own keys, such as `blocks/up[2]/saturated`.
 
     Examples:
         >>> params = {"dense": {"binary_kernel": jnp.array([0.01, 1.0])}}
@@ -120,12 +145,18 @@ def metrics(
     """
     flags = masks.binary_flags(params, binary)
     masks.warn_if_none(flags)
-    found = {
-        name: _weight_metrics(w) for (name, w), flag in zip(masks.by_name(params).items(), flags, strict=True) if flag
-    }
-    for state in states(opt_state, TrackFlipsState | ScaleByBAMSProdState):
-        tracks = isinstance(state, TrackFlipsState)
-        for index, (name, leaf) in enumerate(masks.by_name(state.history if tracks else state.nu_max).items()):
-            if name in found:
-                found[name] |= flip_metrics(leaf) if tracks else _band_metrics(state, index, leaf)
-    return {f"{masks.layer_name(name)}/{key}": value for name, values in found.items() for key, value in values.items()}
+    weights, shapes = masks.by_name(params), stacks.stack_shapes(params, stacked, flags)
+    stack_of = {name: shape for name, shape, flag in zip(weights, shapes, flags, strict=True) if flag}
+
+    def measure(weights: dict[str, jax.Array], opt_state: optax.OptState | None) -> dict[str, jax.Array]:
+        found = {name: _weight_metrics(weights[name], stack) for name, stack in stack_of.items()}
+        for name, values in _of_states(opt_state, stack_of):
+            found[name] |= values
+        return {
+            f"{layer}/{key}": value.ravel()[index % value.size]
+            for name, values in found.items()
+            for index, layer in enumerate(stacks.names(masks.layer_name(name), stack_of[name]))
+            for key, value in values.items()
+        }
+
+    return stacks.on_every_device(measure, weights, states(opt_state, TrackFlipsState | ScaleByBAMSProdState))

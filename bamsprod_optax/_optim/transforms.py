@@ -1,16 +1,19 @@
-"""The two parts of BAMSProd: the banded step and the projection."""
+"""BAMSProd's banded step."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks
+from bamsprod_optax._optim import masks, stacks
 from bamsprod_optax._optim.band import Band, advance, open_band
+from bamsprod_optax._optim.moments import average, clip, sharded_alike, value_at, zero_moments
+from bamsprod_optax._optim.projection import stranded
 
 BAND_RATE = 0.08
 MIN_LEARNING_RATE = 1e-3
@@ -29,54 +32,30 @@ class ScaleByBAMSProdState(NamedTuple):
     band: Band
 
 
-def moment_dtype(leaf: ArrayLike) -> jnp.dtype:
-    """At least float32: `eps` and squared gradients underflow in half precision."""
-    dtype = jnp.result_type(leaf)
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        raise TypeError("Complex parameters are not supported. Give them another optimizer with `optax.partition`.")
-    return dtype if dtype == jnp.float64 else jnp.dtype(jnp.float32)
-
-
-def zero_moments(params: optax.Params, dtype: DTypeLike | None = None) -> optax.Updates:
-    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, dtype or moment_dtype(leaf)), params)
-
-
-def value_at(hyperparameter: optax.ScalarOrSchedule, count: jax.Array) -> ArrayLike:
-    return hyperparameter(count) if callable(hyperparameter) else hyperparameter
-
-
-def average(old: jax.Array, new: ArrayLike, decay: ArrayLike) -> jax.Array:
-    return jnp.asarray(decay, old.dtype) * old + jnp.asarray(1 - decay, old.dtype) * new
-
-
-@jax.jit
-def _clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-    """`jnp.clip`, in fewer CPU instructions: only NaN in `x` passes."""
-    x = jnp.where(low > x, low, x)
-    return jnp.where(high < x, high, x)
-
-
-@jax.jit  # Equal leaves are traced once.
+@functools.partial(jax.jit, static_argnames="stack")  # Equal leaves are traced once.
 def _direction(
     m: jax.Array,
     peak: jax.Array,
+    w: jax.Array,
     m_factor: jax.Array,
     v_factor: jax.Array,
     eps: jax.Array,
-    edges: tuple[jax.Array, ...] | None,
+    bands: tuple[jax.Array, ...] | None,
+    stack: stacks.Shape,
 ) -> jax.Array:
     m = m.astype(peak.dtype)
     m_hat, v_hat = m * m_factor.astype(m.dtype), peak * v_factor.astype(m.dtype)
-    if edges is not None:
-        *vectors, index = edges
-        lower, upper = (
-            jax.lax.dynamic_index_in_dim(vector, index, keepdims=False, allow_negative_indices=False).astype(m.dtype)
-            for vector in vectors
-        )
+    if bands is not None:
+        level, lower, upper = stacks.entries(bands[:-1], bands[-1], stack, m)
         # The edges can be stale, and a burst of gradient must not outrun the learning rate.
-        v_hat = _clip(v_hat, lower, jnp.where(upper > m_hat * m_hat, upper, m_hat * m_hat))
+        v_hat = clip(v_hat, lower, jnp.where(upper > m_hat * m_hat, upper, m_hat * m_hat))
     least = jnp.finfo(m.dtype).tiny ** 0.5  # `eps` may be 0.
-    return m_hat / (jnp.sqrt(v_hat) + jnp.maximum(jnp.asarray(eps, m.dtype), least))
+    # Corrected last, since `m_hat` can overflow.
+    step = m / (jnp.sqrt(v_hat) + jnp.maximum(jnp.asarray(eps, m.dtype), least)) * m_factor.astype(m.dtype)
+    if bands is not None:
+        step, w = sharded_alike(step, w)
+        step = jnp.where(stranded(w, peak) & (level > 0), jnp.sign(w).astype(m.dtype), step)
+    return step.astype(jnp.result_type(w))
 
 
 def scale_by_bamsprod(
@@ -89,6 +68,7 @@ def scale_by_bamsprod(
     min_learning_rate: float = MIN_LEARNING_RATE,
     mu_dtype: DTypeLike | None = None,
     binary: masks.Mask = None,
+    stacked: stacks.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Rescales gradients as AMSGrad does, with each binary leaf's second moment clipped into a band.
 
@@ -102,6 +82,7 @@ def scale_by_bamsprod(
         min_learning_rate: The band does not slow a typical weight below this rate.
         mu_dtype: The dtype in which the first moment is stored.
         binary: Which leaves are binary; see `binary_mask`.
+        stacked: How many leading axes of a kernel count layers; see `bamsprod`.
 
     Examples:
         >>> tx = optax.chain(
@@ -135,7 +116,7 @@ def scale_by_bamsprod(
             nu_max=zero_moments(params),
             mu_correction=jnp.zeros((), float),
             nu_correction=jnp.zeros((), float),
-            band=open_band(flags),
+            band=open_band(flags, stacks.stack_shapes(params, stacked, flags)),
         )
 
     def update(
@@ -143,6 +124,7 @@ def scale_by_bamsprod(
     ) -> tuple[optax.Updates, ScaleByBAMSProdState]:
         _checks.needs_params(params, "scale_by_bamsprod")
         flags = masks.binary_flags(params, binary)
+        shapes = stacks.stack_shapes(params, stacked, flags)
         decay = value_at(b1, state.count)
         grads = jax.tree.map(lambda g, v: jnp.asarray(g, v.dtype), updates, state.nu)
         # Unlike Optax, the step reads the moment as stored. Reading it unrounded makes XLA copy the old one.
@@ -160,6 +142,7 @@ def scale_by_bamsprod(
                 weights,
                 peaks,
                 flags,
+                shapes,
                 count=state.count,
                 correction=nu_correction,
                 learning_rate=jnp.asarray(value_at(learning_rate, state.count), float),
@@ -167,49 +150,15 @@ def scale_by_bamsprod(
                 min_learning_rate=jnp.asarray(min_learning_rate, float),
             )
 
-        # With constant indices, XLA would compile a separate loop for each of many equal leaves.
-        indices = jax.lax.optimization_barrier([np.int32(index) for index in range(len(flags))])
-        scalars = 1 / mu_correction, 1 / nu_correction, eps
         moments, structure = jax.tree.flatten(mu)
+        scalars, starts = (1 / mu_correction, 1 / nu_correction, eps), stacks.offsets(shapes)
+        edges = band.level, band.lower, band.upper
         steps = [
-            _direction(m, peak, *scalars, (band.lower, band.upper, index) if flag else None).astype(jnp.result_type(w))
-            for m, peak, w, index, flag in zip(moments, peaks, weights, indices, flags, strict=True)
+            _direction(m, peak, w, *scalars, (*edges, np.int32(start)) if flag else None, shape)
+            for m, peak, w, start, flag, shape in zip(moments, peaks, weights, starts, flags, shapes, strict=False)
         ]
         count = jnp.asarray(optax.safe_increment(state.count))
         state = ScaleByBAMSProdState(count, mu, nu, nu_max, mu_correction, nu_correction, band)
         return jax.tree.unflatten(structure, steps), state
-
-    return optax.GradientTransformationExtraArgs(init, update)
-
-
-def project_latent_weights(binary: masks.Mask = None) -> optax.GradientTransformationExtraArgs:
-    """Shortens updates so that binary leaves stay in [-1, 1]. It must come last in a chain.
-
-    Args:
-        binary: Which leaves are binary; see `binary_mask`.
-
-    Examples:
-        >>> tx = optax.chain(optax.sgd(1.0), project_latent_weights())
-        >>> params = {"binary_kernel": jnp.array(0.5), "bias": jnp.array(0.5)}
-        >>> updates, _ = tx.update({"binary_kernel": -2.0, "bias": -2.0}, tx.init(params), params)
-        >>> jax.tree.map(float, optax.apply_updates(params, updates))
-        {'bias': 2.5, 'binary_kernel': 1.0}
-    """
-
-    def init(params: optax.Params) -> optax.EmptyState:
-        flags = masks.binary_flags(params, binary)
-        masks.warn_if_none(flags)
-        masks.check_latent_dtypes(params, flags)
-        return optax.EmptyState()
-
-    def project(update: jax.Array, weights: jax.Array, flag: bool) -> jax.Array:
-        # Rounding can leave a weight one ulp inside the bound, never outside it.
-        return _clip(jnp.asarray(update, jnp.result_type(weights)), -1 - weights, 1 - weights) if flag else update
-
-    def update(
-        updates: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None, **_: object
-    ) -> tuple[optax.Updates, optax.EmptyState]:
-        _checks.needs_params(params, "project_latent_weights")
-        return jax.tree.map(project, updates, params, masks.binary_mask(params, binary)), state
 
     return optax.GradientTransformationExtraArgs(init, update)
