@@ -133,10 +133,31 @@ class Block(nn.Module):
 def test_one_faulty_layer_in_a_scanned_stack(lift):
     model = nn.scan(lift(Block), variable_axes={"params": 0, "batch_stats": 0}, split_rngs={"params": True}, length=3)()
     variables = model.init(jax.random.key(0), SAMPLE, None)
-    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("stale_batch_stats", "norm")}
+    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {
+        ("stale_batch_stats", f"norm[{i}]") for i in range(3)
+    }
     variables["params"]["shift"] = np.float32([0, 0, 100])
     variables = bln.reestimate_batch_stats(model, variables, [(SAMPLE, None)])
-    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("constant_sign", "dense")}
+    assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("constant_sign", "dense[2]")}
+
+
+@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.1, **options), bo.auto_muon])
+def test_the_optimizer_of_a_scanned_stack(make):
+    model = nn.scan(Block, variable_axes={"params": 0, "batch_stats": 0}, split_rngs={"params": True}, length=3)()
+    variables = bln.reestimate_batch_stats(model, model.init(jax.random.key(0), SAMPLE, None), [(SAMPLE, None)])
+    params = variables["params"]
+
+    def found(state, variables=variables):
+        return kinds(bln.diagnose(model, variables, SAMPLE, None, opt_state=state))
+
+    assert found(make().init(params)) == {("wrong_stacking", "dense")}
+    flips = bo.track_flips().init(params)
+    flips.history["dense"]["binary_kernel"] = np.full((3, 64, 64), 1 << 15, np.uint16) * np.uint16(
+        [[[1]], [[0]], [[1]]]
+    )
+    assert found((make(stacked=1).init(params), flips._replace(count=np.array(50)))) == {("frozen", "dense[1]")}
+    params["dense"]["binary_kernel"] = params["dense"]["binary_kernel"].at[2, 0, 0].set(np.nan)
+    assert found(None) == {("nan", "dense[2]")}
 
 
 def test_a_layer_mapped_over_examples_is_judged_on_all_of_them():

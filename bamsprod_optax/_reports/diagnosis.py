@@ -1,8 +1,6 @@
 """Finds the usual reasons why a binary network stops learning. docs/diagnosis.md lists the thresholds."""
 
-import collections
-import functools
-import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,11 +13,12 @@ from bamsprod_optax._model import batch_stats
 from bamsprod_optax._model.batch_stats import Tally
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network, join, owner
-from bamsprod_optax._optim import masks, metrics
+from bamsprod_optax._optim import masks, metrics, stacks
 from bamsprod_optax._optim.bop import BopState
+from bamsprod_optax._optim.muon import ScaleByBinaryMuonState
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
-from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.packed import is_packed
+from bamsprod_optax._reports.observation import observe, stack_of
 
 MIN_STEPS = 50
 MIN_EXAMPLES = 32
@@ -45,54 +44,14 @@ class Diagnosis(list[Finding]):
         return "\n".join([*map(str, self or ["No problem found."]), self.unchecked]).strip()
 
 
-def _quantized(quantizer: Quantizer | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`quantizer(x)`, and the share of `x` through which it passes no gradient."""
-    value, slope = jax.jvp(quantizer or (lambda x: x), (x,), (jnp.ones_like(x),))
-    return value, jnp.mean(jnp.abs(slope) < 1e-3)
-
-
-def _observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, dict[str, float]], dict[str, Tally]]:
-    """Per binary layer, shares measured on the sample; and the sample's batch statistics."""
-    # `scan`, `vmap` and `shard_map` run one call in parts. Those with the same kernel are judged together.
-    parts: dict[str, dict[tuple[int, float], list[Arrays]]] = {}
-    sites = itertools.count()
-
-    def keep(path: str, site: int, kernel: jax.Array, part: Arrays) -> np.bool:
-        parts[path][site, float(kernel)].append(jax.device_get(part))
-        return np.True_
-
-    def observer(path: str, layer: Any, x: jax.Array, latent: jax.Array, y: jax.Array) -> jax.Array:
-        x = jnp.asarray(x, float)
-        signs, blocked = _quantized(layer.input_quantizer, x)
-        rows = tuple(range(x.ndim - 1))
-        part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=_quantized(layer.kernel_quantizer, latent)[1])
-        part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
-        parts.setdefault(path, collections.defaultdict(list))
-        # `nn.scan` refuses a callback with effects. A pure one runs because the layer's output depends on it.
-        callback, operands = functools.partial(keep, path, next(sites)), jax.lax.stop_gradient((latent.sum(), part))
-        kept = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands, vmap_method="sequential")
-        return jnp.where(kept, y, jnp.zeros_like(y))
-
-    def shares(parts: list[Arrays]) -> dict[str, float]:
-        whole = jax.tree.map(lambda *values: np.array(values, np.float64), *parts)
-        constant = np.mean(whole["low"].min(0) == whole["high"].max(0)) * whole["binary"].all()
-        return {name: whole[name].mean() for name in ("nan", "blocked", "stuck")} | {"constant": constant}
-
-    @jax.jit
-    def measure(arrays: Arrays, sample: Call) -> tuple[dict[str, Tally], list[jax.Array]]:
-        # With the batch's own statistics, stale ones are not mistaken for another fault.
-        outputs, state = network.apply(arrays, sample, observer, measure=True)
-        return batch_stats.tallies(network, state), Call.of((outputs, state), {}).arrays
-
-    fresh = jax.device_get(jax.block_until_ready(measure(arrays, sample))[0])
-    # A layer may be stacked, or called more than once. Its worst call counts.
-    calls = {path: list(map(shares, found.values())) for path, found in parts.items() if found}
-    return {path: jax.tree.map(lambda *values: max(values), *found) for path, found in calls.items()}, fresh
-
-
-def _not_finite(arrays: Arrays, seen: dict[str, dict[str, float]]) -> list[Finding]:
+def _not_finite(network: Network, arrays: Arrays, seen: dict[str, dict[str, float]]) -> list[Finding]:
     real = {name: array for name, array in arrays.items() if jnp.issubdtype(jnp.result_type(array), jnp.floating)}
-    broken = {owner(name): name for name, array in real.items() if jnp.isnan(array).any()}
+    broken: dict[str, str] = {}
+    for name, array in real.items():
+        stack = stack_of(network, owner(name)) if owner(name) in network.kernels else ()
+        stack = stack if jnp.shape(array)[: len(stack)] == stack else ()
+        found = np.ravel(stacks.mean(jnp.isnan(array), stack))
+        broken |= {layer: name for layer, share in zip(stacks.names(owner(name), stack), found, strict=True) if share}
     cure = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
     if broken:
         return [Finding("nan", path, f"`{name}` holds NaN. {cure}") for path, name in broken.items()]
@@ -133,14 +92,15 @@ def _stale_statistics(network: Network, arrays: Arrays, fresh: dict[str, Tally],
         epsilon = network.layers[path].settings["epsilon"] if path in network.layers else 1e-5
         std, true_std = np.sqrt(var + epsilon), np.sqrt(tally.var + epsilon)
         gaps = np.maximum(np.abs(mean - tally.mean) / true_std, np.abs(np.log(std / true_std)))
-        gap = np.median(np.where(tally.size > 0, gaps, 0), -1).max()  # The worst of a stack.
-        if gap > 0.15 + 2 / np.sqrt(examples):
-            yield Finding(
-                "stale_batch_stats",
-                path,
-                f"its running statistics are about {gap:.1f} standard deviations from this sample's, so evaluation "
-                "differs from training. Call `reestimate_batch_stats`, or lower the batch norm's momentum.",
-            )
+        gaps = np.median(np.where(tally.size > 0, gaps, 0), -1)
+        for layer, gap in zip(stacks.names(path, gaps.shape), gaps.ravel(), strict=True):
+            if gap > 0.15 + 2 / np.sqrt(examples):
+                yield Finding(
+                    "stale_batch_stats",
+                    layer,
+                    f"its running statistics are about {gap:.1f} standard deviations from this sample's, so evaluation "
+                    "differs from training. Call `reestimate_batch_stats`, or lower the batch norm's momentum.",
+                )
 
 
 def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]]:
@@ -152,9 +112,9 @@ def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]
             yield index, paths[name], leaf
 
 
-def _treated_as_real(network: Network, opt_state: optax.OptState | None) -> Iterator[Finding]:
-    for state in metrics.states(opt_state, ScaleByBAMSProdState | BopState):
-        flags = state.binary if isinstance(state, BopState) else state.band.binary
+def _optimizer_faults(network: Network, opt_state: optax.OptState | None) -> Iterator[Finding]:
+    for state in metrics.states(opt_state, ScaleByBAMSProdState | ScaleByBinaryMuonState | BopState):
+        flags = state.band.binary if isinstance(state, ScaleByBAMSProdState) else state.binary
         for index, path, _ in _kernels(network, state.mu):
             if not flags[index]:
                 yield Finding(
@@ -163,11 +123,25 @@ def _treated_as_real(network: Network, opt_state: optax.OptState | None) -> Iter
                     "the optimizer treats its kernel as real, so nothing keeps it in [-1, 1]. "
                     "Mark it in `binary=`, or leave that argument out.",
                 )
+            elif not isinstance(state, BopState) and int(flags[index]) != math.prod(stack := stack_of(network, path)):
+                yield Finding(
+                    "wrong_stacking",
+                    path,
+                    f"its kernel holds {math.prod(stack)} layers, but the optimizer takes it for {int(flags[index])}, "
+                    f"so some can get steps of the wrong length. Give it {len(stack)} in the optimizer's `stacked=`.",
+                )
+
+
+def _flips(network: Network, state: metrics.TrackFlipsState) -> Iterator[tuple[str, dict[str, float]]]:
+    for _, path, history in _kernels(network, state.history):
+        stack = stack_of(network, path)
+        shares = jax.device_get(metrics.flip_metrics(history, stack))
+        for index, layer in enumerate(stacks.names(path, stack)):
+            yield layer, {name: share.flat[index] for name, share in shares.items()}
 
 
 def _flip_faults(network: Network, state: metrics.TrackFlipsState) -> Iterator[Finding]:
-    for _, path, history in _kernels(network, state.history):
-        shares = metrics.flip_metrics(history)
+    for path, shares in _flips(network, state):
         if shares["never_flipped"] > 0.995:
             yield Finding(
                 "frozen",
@@ -194,11 +168,11 @@ def diagnose(network: Network, arrays: Arrays, sample: Call | None, opt_state: o
         raise ValueError("The model has no binary layer to diagnose. Use the binary layers, or `binarize` it.")
     if any(map(is_packed, arrays.values())):
         raise ValueError("`diagnose` reads the latent weights, which a packed model lacks. Pass the trained model.")
-    seen, fresh = _observe(network, arrays, sample)
-    if broken := _not_finite(arrays, seen):
+    seen, fresh = observe(network, arrays, sample)
+    if broken := _not_finite(network, arrays, seen):
         return Diagnosis(broken)  # NaN spoils every other measurement.
     tracked = [state for state in metrics.states(opt_state, metrics.TrackFlipsState) if state.count[...] >= MIN_STEPS]
-    diagnosis = Diagnosis([*_treated_as_real(network, opt_state), *_signal_faults(seen)])
+    diagnosis = Diagnosis([*_optimizer_faults(network, opt_state), *_signal_faults(seen)])
     diagnosis += [finding for state in tracked for finding in _flip_faults(network, state)]
     diagnosis += _stale_statistics(network, arrays, fresh, examples)
     if not tracked:
