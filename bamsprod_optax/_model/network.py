@@ -13,6 +13,7 @@ from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.geometry import Geometry
 from bamsprod_optax._optim.masks import leaf_names
+from bamsprod_optax._quant.activations import SoftStartModule
 from bamsprod_optax._quant.encoding import SIGN, Axes, Quantizer, SignModule, encoding_of
 from bamsprod_optax._quant.packed import Shape, is_packed
 from bamsprod_optax._quant.quantizers import ste_sign
@@ -72,6 +73,8 @@ def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape) -> Lay
     quantizer, inputs = layer.kernel_quantizer, encoding_of(layer.input_quantizer)
     if isinstance(quantizer, SignModule) and not quantizer.shifted:
         quantizer = ste_sign  # The same at inference, and it holds no variables.
+    if isinstance(quantizer, SoftStartModule):
+        quantizer = quantizer.quantizer
     encoding, is_module = encoding_of(quantizer), hasattr(quantizer, "sow")
     settings = geometry.settings() | {
         "inputs": "signs" if inputs == SIGN else "real" if layer.input_quantizer is None else "custom",

@@ -5,10 +5,12 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Kernel, Network, Trace
+from bamsprod_optax._quant.activations import HARDNESS
 from bamsprod_optax._quant.encoding import SIGN, Axes, Encoding, encoding_of
 from bamsprod_optax._quant.packed import PackedArray, Shape, is_packed, pack_kernel
 
@@ -83,6 +85,10 @@ def pack(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
     """All the arrays, with the kernels packed. They are copies, so training on with donated buffers spares them."""
     if not (chosen := plan(network, arrays, sample)):
         raise ValueError("The model has no layer with a quantized kernel. Use the binary layers, or `binarize` it.")
+    for name, hardness in arrays.items():
+        known = HARDNESS in name and not isinstance(hardness, jax.core.Tracer | jax.ShapeDtypeStruct)
+        if known and (least := np.min(hardness)) < 1:
+            raise ValueError(f"{name!r} is {least:.3g}, so its kernel is still soft. Train on at a hardness of 1.")
     packed = {name: pack_one(arrays[name], *chosen[name]) for name in chosen}
     copies = jax.tree.map(lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else jnp.array(x), arrays | packed)
     return {name: copies[name] for name in arrays}

@@ -1,6 +1,14 @@
 """Binary layers and model tools for Flax Linen."""
 
-from bamsprod_optax.linen._activations import RPReLU, RSign, ScheduledSign, StochasticSign, set_sharpness
+from bamsprod_optax.linen._activations import (
+    RPReLU,
+    RSign,
+    ScheduledSign,
+    SoftStart,
+    StochasticSign,
+    set_hardness,
+    set_sharpness,
+)
 from bamsprod_optax.linen._binarize import binarize
 from bamsprod_optax.linen._layers import BinaryConv, BinaryConvTranspose, BinaryDense
 from bamsprod_optax.linen._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
@@ -12,6 +20,7 @@ __all__ = [
     "RPReLU",
     "RSign",
     "ScheduledSign",
+    "SoftStart",
     "StochasticSign",
     "binarize",
     "diagnose",
@@ -20,6 +29,7 @@ __all__ = [
     "load",
     "pack_weights",
     "reestimate_batch_stats",
+    "set_hardness",
     "set_sharpness",
     "summary",
 ]

@@ -71,6 +71,37 @@ def set_sharpness(variables: VariableDict, sharpness: ArrayLike) -> dict[str, An
     return {**variables, _COLLECTION: jax.tree.map(lambda old: jnp.full_like(old, sharpness), variables[_COLLECTION])}
 
 
+class SoftStart(nn.Module, activations.SoftStartModule):
+    """A kernel quantizer that `set_hardness` moves from the latent weights, at 0, to `quantizer(w)`, at 1.
+
+    It starts at 1, in the collection `"hardness"`. The gradient is always `quantizer`'s. For an unscaled sign,
+    the soft end is `w / mean(|w|)`.
+
+    Examples:
+        >>> w = jnp.array([0.25, -0.75])
+        >>> print(SoftStart().apply(set_hardness(SoftStart().init(jax.random.key(0), w), 0.5), w))
+        [ 0.75 -1.25]
+    """
+
+    quantizer: Quantizer = ste_sign
+
+    @nn.compact
+    def __call__(self, w: jax.Array) -> jax.Array:
+        hardness = self.variable("hardness", activations.HARDNESS, jnp.ones, (), jnp.float32)
+        return activations.soft_start(w, hardness.value, self.quantizer)
+
+
+def set_hardness(variables: VariableDict, hardness: ArrayLike) -> dict[str, Any]:
+    """`variables`, with every `SoftStart` set to `hardness`. It causes no recompile. Above 1 counts as 1.
+
+    We use `step / (0.7 * total_steps)`.
+    """
+    _checks.in_range("hardness", hardness, 0)
+    if "hardness" not in variables:
+        raise ValueError(activations.NO_SOFT_START)
+    return {**variables, "hardness": jax.tree.map(lambda old: jnp.full_like(old, hardness), variables["hardness"])}
+
+
 class StochasticSign(nn.Module, SignModule):
     """`stochastic_sign`, drawing from the `dropout` stream, or `ste_sign` when `deterministic`."""
 

@@ -1,6 +1,14 @@
 """Binary layers and model tools for Flax NNX."""
 
-from bamsprod_optax.nnx._activations import RPReLU, RSign, ScheduledSign, StochasticSign, set_sharpness
+from bamsprod_optax.nnx._activations import (
+    RPReLU,
+    RSign,
+    ScheduledSign,
+    SoftStart,
+    StochasticSign,
+    set_hardness,
+    set_sharpness,
+)
 from bamsprod_optax.nnx._binarize import binarize
 from bamsprod_optax.nnx._layers import BinaryConv, BinaryConvTranspose, BinaryLinear
 from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
@@ -12,6 +20,7 @@ __all__ = [
     "RPReLU",
     "RSign",
     "ScheduledSign",
+    "SoftStart",
     "StochasticSign",
     "binarize",
     "diagnose",
@@ -20,6 +29,7 @@ __all__ = [
     "load",
     "pack_weights",
     "reestimate_batch_stats",
+    "set_hardness",
     "set_sharpness",
     "summary",
 ]

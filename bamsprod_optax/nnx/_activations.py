@@ -83,6 +83,39 @@ def set_sharpness(model: nnx.Module, sharpness: ArrayLike) -> None:
         sign.sharpness[...] = jnp.full(sign.sharpness[...].shape, sharpness, jnp.float32)
 
 
+class SoftStart(nnx.Module, activations.SoftStartModule):
+    """A kernel quantizer that `set_hardness` moves from the latent weights, at 0, to `quantizer(w)`, at 1.
+
+    It starts at 1. The gradient is always `quantizer`'s. For an unscaled sign, the soft end is `w / mean(|w|)`.
+
+    Examples:
+        >>> soft = SoftStart()
+        >>> set_hardness(soft, 0.5)
+        >>> print(soft(jnp.array([0.25, -0.75])))
+        [ 0.75 -1.25]
+    """
+
+    def __init__(self, quantizer: Quantizer = ste_sign):
+        self.quantizer = by_value(quantizer)
+        self.binary_hardness = nnx.Variable(jnp.ones((), jnp.float32))
+
+    def __call__(self, w: jax.Array) -> jax.Array:
+        return activations.soft_start(w, self.binary_hardness[...], self.quantizer)
+
+
+def set_hardness(model: nnx.Module, hardness: ArrayLike) -> None:
+    """Sets every `SoftStart` in `model`, inside or outside `jit`, without a recompile. Above 1 counts as 1.
+
+    We use `step / (0.7 * total_steps)`.
+    """
+    _checks.in_range("hardness", hardness, 0)
+    found = [node for _, node in nnx.iter_graph(model) if isinstance(node, SoftStart)]
+    if not found:
+        raise ValueError(activations.NO_SOFT_START)
+    for soft in found:
+        soft.binary_hardness[...] = jnp.full(soft.binary_hardness[...].shape, hardness, jnp.float32)
+
+
 class StochasticSign(nnx.Module, SignModule):
     """`stochastic_sign` in training, and `ste_sign` after `model.eval()`. It draws from the `dropout` stream.
 
