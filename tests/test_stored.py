@@ -23,9 +23,12 @@ OPTIMIZERS = {
     "bamsprod": optax.chain(bo.bamsprod(0.3), bo.track_flips()),
     "bop": bo.bop(0.01, 0.1, 0.05),
     "bop2": bo.bop2(0.01, 0.1, 0.05),
+    "stacked": bo.bamsprod(0.3, stacked={"layer": 1}),
+    "auto_muon": bo.auto_muon(50),
+    "anytime": bo.auto_muon(),
 }
 
-pytestmark = pytest.mark.parametrize("version", ["v1"])
+pytestmark = pytest.mark.parametrize("version", ["v1", "v3"])
 
 
 def train_tiny(folder):
@@ -35,10 +38,10 @@ def train_tiny(folder):
 
 
 def test_optimizer_state_resumes(version):
-    fresh = jax.device_put({name: (PARAMS, tx.init(PARAMS)) for name, tx in OPTIMIZERS.items()}, jax.devices()[0])
-    with ocp.StandardCheckpointer() as checkpointer:
-        carries = checkpointer.restore(FIXTURES / version / "optimizers", fresh)
     expected = np.load(FIXTURES / version / "expected.npz")
+    fresh = {name: (PARAMS, tx.init(PARAMS)) for name, tx in OPTIMIZERS.items() if name in expected}
+    with ocp.StandardCheckpointer() as checkpointer:
+        carries = checkpointer.restore(FIXTURES / version / "optimizers", jax.device_put(fresh, jax.devices()[0]))
     for name, (params, state) in carries.items():
         history, _ = trajectory(OPTIMIZERS[name], params, row(GRADS, slice(SAVED_AT, None)), state)
         assert_close(history["layer"]["binary_kernel"][-1], expected[name], 1e-4)
@@ -51,6 +54,7 @@ def test_an_interrupted_run_resumes(version, tmp_path, capsys):
         train_tiny(folder)
     *kept, last = _run.read_log(folder)
     assert kept == before and "10/20" in capsys.readouterr().err
+    assert any(key.endswith("band_lower") for key in last) == (version == "v1")  # Each keeps its optimizer.
     # A model that started afresh would have the loss of the first half again.
     assert last["step"] == 20 and last["loss"] < before[-1]["loss"] - 0.3
 

@@ -58,6 +58,11 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
         run("train", "--steps", 41, "--out", tmp_path / "parts")
 
 
+def test_a_learning_rate_selects_bamsprod(tmp_path):
+    run("train", "--steps", 2, "--learning-rate", 0.02, "--out", tmp_path)
+    assert any(key.endswith("band_lower") for key in _run.read_log(tmp_path)[0])
+
+
 @pytest.mark.slow
 def test_devices_and_processes_agree_with_one_device(tmp_path):
     # Signs amplify rounding, so runs can be compared for a few steps only.

@@ -21,13 +21,16 @@ def _train(args: argparse.Namespace) -> None:
         raise ValueError("--processes and --process-id need --coordinator, the HOST:PORT of process 0.")
     data, recipe = load_data(args.data), RECIPES[args.recipe]
     folder = args.out or Path("runs") / f"{args.recipe}-{Path(args.data).stem}"
+    rate = args.learning_rate
+    if rate is None and (folder / "settings.json").exists():  # A run keeps the optimizer that it began with.
+        rate = _run.Settings.read(folder).learning_rate
     settings = _run.Settings(
         recipe=args.recipe,
         data=data.source,
         data_checksum=data.checksum(),
         steps=args.steps or recipe.steps,
         batch_size=args.batch_size or recipe.batch_size,
-        learning_rate=args.learning_rate,
+        learning_rate=rate,
         seed=args.seed,
     )
     model = _loop.train(settings, data, folder)
@@ -85,9 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--out", type=Path, help="the run's folder (default: runs/RECIPE-DATA)")
     train.add_argument("--steps", type=_number(int, 1, 2**31), help="default: the recipe's")
     train.add_argument("--batch-size", type=_number(int, 2), help="over all devices (default: the recipe's)")
-    train.add_argument(
-        "--learning-rate", type=_number(float, 0), default=0.01, help="of binary kernels (default: 0.01)"
-    )
+    train.add_argument("--learning-rate", type=_number(float, 0), help="use `bamsprod` at this rate, not `auto_muon`")
     train.add_argument("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
     train.add_argument("--coordinator", metavar="HOST:PORT", help="process 0's address, to train on several processes")
     train.add_argument("--processes", type=_number(int, 1), help="how many processes take part")

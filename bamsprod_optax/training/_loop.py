@@ -21,7 +21,9 @@ REPORTS = 20  # times per run that it logs and saves a checkpoint
 REAL_LEARNING_RATE = 1e-2
 
 
-def make_optimizer(learning_rate: float, steps: int) -> optax.GradientTransformation:
+def make_optimizer(learning_rate: float | None, steps: int) -> optax.GradientTransformation:
+    if learning_rate is None:
+        return optax.chain(bo.auto_muon(steps), bo.track_flips())
     binary, real = (optax.cosine_decay_schedule(rate, steps) for rate in (learning_rate, REAL_LEARNING_RATE))
     return optax.chain(bo.bamsprod(binary, real_learning_rate=real), bo.track_flips())
 
@@ -119,7 +121,7 @@ def train(settings: _run.Settings, data: Dataset, folder: Path) -> Any:
                     continue
                 report, losses = {"loss": np.mean(jax.device_get(losses))}, []
                 if not np.isfinite(report["loss"]):
-                    raise FloatingPointError(f"The loss is not finite at step {step + 1}. Lower --learning-rate.")
+                    raise FloatingPointError(f"The loss is not finite at step {step + 1}. Set a low --learning-rate.")
                 report["validation_accuracy"] = accuracy(_for_evaluation(graph, params, stats), validation)
                 progress.set_postfix({name: f"{value:.3f}" for name, value in report.items()})
                 report |= jax.device_get(measure(params, opt_state))

@@ -25,7 +25,7 @@ class Settings:
     data_checksum: int
     steps: int
     batch_size: int
-    learning_rate: float
+    learning_rate: float | None  # `bamsprod`'s, or None for `auto_muon`
     seed: int
 
     def __post_init__(self) -> None:
@@ -112,7 +112,7 @@ def read_log(folder: Path) -> list[dict[str, Any]]:
 
 def log(folder: Path, step: int, values: dict[str, Any]) -> None:
     """Adds a line, and drops any that an interrupted run wrote at or after `step`."""
-    # JSON has no infinity, which is where the band's upper edge starts.
+    # JSON has no NaN.
     record = {"step": step} | {name: float(value) if np.isfinite(value) else None for name, value in values.items()}
     records = [*(earlier for earlier in read_log(folder) if earlier["step"] < step), record]
     _replace(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in records))
