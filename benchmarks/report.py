@@ -6,7 +6,8 @@ from pathlib import Path
 
 from benchmarks import quantizer_plot
 from benchmarks._machine import RESULTS
-from benchmarks.study import analysis, plots, tables
+from benchmarks.study import plots, tables
+from benchmarks.study.analysis import Outcomes
 from benchmarks.study.run import read
 from benchmarks.study.tables import Table
 from benchmarks.study.tasks import TASKS
@@ -33,20 +34,22 @@ def _speed(cases: dict) -> dict[str, Table]:
         return [["Parameters", *optimizers, "BAMSProd / AMSGrad"]] + [
             [
                 name,
-                *(f"{case[tx][key]:.3g}" for tx in optimizers),
+                *(f"{case[tx][key]:.3g}" if tx in case else "not run" for tx in optimizers),
                 f"{case['BAMSProd'][key] / case['AMSGrad'][key]:.2f}x",
             ]
             for name, case in trees.items()
+            if key in case["AMSGrad"]
         ]
 
     memory = [["Parameters", *optimizers]] + [
         [name, *(f"{case[tx]['state_bytes']:.1f} / {case[tx]['peak_bytes']:.1f}" for tx in optimizers)]
         for name, case in trees.items()
+        if "Adam" in case
     ]
     training = [["Recipe", *cases["mlp"], "binary / float, AMSGrad"]] + [
         [name, *(_time(times, label) for label in times), f"{times['binary'] / times['float, AMSGrad']:.2f}x"]
         for name, times in cases.items()
-        if name not in trees
+        if "binary" in times
     ]
     return dict(step=against_amsgrad("ms"), compile=against_amsgrad("compile_s"), memory=memory, training=training)
 
@@ -76,12 +79,17 @@ def _recipes(cases: dict) -> dict[str, Table]:
     return {"recipes": table, "recipes-headline": [row[:5] for row in table]}
 
 
+def _study(records: list[dict]) -> list[Outcomes]:
+    return [Outcomes(records, name, task) for name, task in TASKS.items()]
+
+
 def blocks() -> dict[str, str]:
     records = read(RESULTS / "study.jsonl")
-    study = analysis.outcomes(records)
-    found = {"margins": tables.margins(study), "study-headline": tables.headline(study)}
-    found |= {f"study-{name}": tables.detail(study, name, task.steps) for name, task in TASKS.items()}
-    machines = {"study": [record["machine"] for record in records if "machine" in record]}
+    study, steps = _study(records), json.loads((RESULTS / "speed.json").read_text())["cases"]["study"]
+    found = {"study-headline": tables.headline(study), "speed-ups": tables.speed_ups(study, steps)}
+    for make in (tables.scores, tables.margins, tables.anytime, tables.strains, tables.soft_start, tables.settings):
+        found[make.__name__] = make(study)
+    machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     for name, make in (("speed", _speed), ("inference", _inference), ("recipes", _recipes)):
         results = json.loads((RESULTS / f"{name}.json").read_text())
         found |= make(results["cases"])
@@ -99,7 +107,5 @@ if __name__ == "__main__":
     generated = blocks()
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), generated), encoding="utf-8")
-    study = analysis.outcomes(read(RESULTS / "study.jsonl"))
-    plots.rates(study, ROOT / "docs" / "images" / "rates.png")
-    plots.curves(study, ROOT / "docs" / "images" / "curves.png")
+    plots.scores(_study(read(RESULTS / "study.jsonl")), ROOT / "docs" / "images" / "study.png")
     quantizer_plot.plot(ROOT / "docs" / "images" / "quantizers.png")

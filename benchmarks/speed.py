@@ -20,6 +20,9 @@ from bamsprod_optax.training._recipes import RECIPES
 from benchmarks._machine import RESULTS, describe
 from benchmarks._models import as_float
 from benchmarks._timing import milliseconds, record, stepper
+from benchmarks.study import training
+from benchmarks.study.rivals import ADAM, OURS, RIVALS, clipped
+from benchmarks.study.tasks import TASKS, Task
 
 TREES = {"1M": (4, 500, 500), "10M": (10, 1000, 1000), "100M": (25, 2000, 2000), "500 leaves": (500, 32, 32)}
 
@@ -42,6 +45,7 @@ def _copy(params, state, grads):
 OPTIMIZERS = {
     "BAMSProd": _step(bo.bamsprod(0.01)),
     "BAMSProd, bfloat16 moment": _step(bo.bamsprod(0.01, mu_dtype=jnp.bfloat16)),
+    "auto_muon": _step(bo.auto_muon(10_000)),
     "AMSGrad": _step(optax.amsgrad(0.01), clip=True),
     "Adam": _step(optax.adam(0.01)),
     "copy": (lambda params: [optax.tree.zeros_like(params) for _ in range(3)], _copy),
@@ -67,8 +71,19 @@ def optimizer_step(leaves: int, *shape: int) -> dict:
         }
         steppers[name] = stepper(compiled, (params, state), grads)
     # Each round holds one refresh of the band.
-    times = milliseconds(steppers, REFRESH_PERIOD, rounds=7 if size > 2e7 else 31)
+    times = milliseconds(steppers, REFRESH_PERIOD, rounds=3 if size > 2e7 else 15)
     return {name: results[name] | {"ms": times[name]} for name in results}
+
+
+def compile_seconds(leaves: int) -> dict:
+    params = {f"layer{index}": {"binary_kernel": jax.ShapeDtypeStruct((32, 32), "float32")} for index in range(leaves)}
+    results = {}
+    for name in ("BAMSProd", "AMSGrad"):
+        init, step = OPTIMIZERS[name]
+        state, start = jax.eval_shape(init, params), time.perf_counter()
+        jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
+        results[name] = {"compile_s": round(time.perf_counter() - start, 3)}
+    return results
 
 
 @jax.custom_jvp
@@ -94,6 +109,8 @@ def training_step(name: str) -> dict:
     model, steppers = recipe.build((28, 28, 1), 10, nnx.Rngs(0)), {}
     for label, variant, tx in (
         ("binary", nnx.clone(model), bo.bamsprod(0.01)),
+        ("binary, auto_muon", nnx.clone(model), bo.auto_muon(10_000)),
+        ("binary, Adam", nnx.clone(model), clipped(optax.adam(0.01))),
         ("binary, int8 dense layers", _with_int8(model), bo.bamsprod(0.01)),
         ("float, AMSGrad", as_float(model), optax.amsgrad(1e-3)),
         ("float, Adam", as_float(model), optax.adam(1e-3)),
@@ -104,10 +121,22 @@ def training_step(name: str) -> dict:
     return milliseconds(steppers, 4, rounds=100)  # Short turns, since a shared CPU's speed drifts within seconds.
 
 
+def study_step(task: Task) -> dict:
+    (inputs, labels), steppers = task.data()[0], {}
+    for name in (ADAM, OURS):
+        init, step = training.compiled(task, RIVALS[name], 10_000)
+        params, settings = training.first_params(task, 0), jax.tree.map(jnp.float32, RIVALS[name].start)
+        batch = jax.device_put((np.int32(0), inputs[: task.batch], labels[: task.batch]))
+        steppers[name] = stepper(step, (params, init(params, settings)), settings, *batch)
+    return milliseconds(steppers, 10, rounds=100)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS / "speed.json")
     path = parser.parse_args().results
     jax.jit(lambda x: x + 1)(0)  # The first compilation also starts the compiler.
     cases = {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
-    record(path, describe(), cases | {name: functools.partial(training_step, name) for name in ("mlp", "conv")})
+    cases["2,000 leaves"] = functools.partial(compile_seconds, 2000)
+    cases |= {name: functools.partial(training_step, name) for name in ("mlp", "conv")}
+    record(path, describe(), cases | {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}})

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from benchmarks import report
-from benchmarks.study import analysis, plots, run, tables
-from benchmarks.study.rivals import RIVALS
+from benchmarks.study import analysis, run
+from benchmarks.study.rivals import ADAM, OURS, START
 from benchmarks.study.tasks import TASKS
 from tests.helpers import normal
 
@@ -18,37 +18,38 @@ def test_the_published_tables_come_from_the_raw_results():
 
 def test_statistics_by_hand():
     assert analysis.interval(np.array([1.0, 2.0, 3.0])) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
-    curves = np.array([[0.0, 40, 80, 60], [20, 60, 100, 80]])
-    outcome = analysis.Outcome({-4.0: 10, -3.0: 70, 0.0: 75, 0.5: 80}, 0.5, None, None, curves)
-    assert [outcome.share_to_reach(target) for target in (5, 70, 91)] == [1 / 4, 2.5 / 4, None]
-    assert outcome.worst_drop() == 10 and outcome.at_edge
+    losses = {(ADAM, 1000): [2, 3], (OURS, 1000): [1, 1], (OURS, 769): [3, 1.5], (OURS, 500): [3, 3]}
+    records = [
+        dict(task="t", optimizer=name, steps=steps, variant="plain", seed=seed, loss=[0, *values][seed])
+        for (name, steps), values in losses.items()
+        for seed in (2, 0, 1)
+    ]
+    found = analysis.Outcomes(records, "t", TASKS["1-bit LM"])
+    assert found.gain((OURS, 1000), (ADAM, 1000)).tolist() == [1, 2] and found.speed_up(1000) == 1.3
 
 
-@pytest.mark.parametrize(("peak", "extra"), [(-1.6, [-1.75, -1.25]), (0.6, [0.5, 1.0]), (-9, [-3.5, -4.0])])
-def test_tuning_refines_or_extends_its_grid(peak, extra):
-    scores = {}
-    for _ in range(run.TRIALS):
-        exponent = run.next_trial(scores, -3)
-        scores[exponent] = -abs(exponent - peak)
-    assert list(scores) == [-3, -2.5, -2, -1.5, -1, -0.5, 0, *extra]
+@pytest.mark.parametrize(("trials", "rate", "b1"), [(3, 0.04, 0.8), (30, 0.08, 0.5)])
+def test_the_search_climbs_within_its_budget(trials, rate, b1):
+    tried = []
+
+    def merit(settings):
+        tried.append(settings)
+        return -abs(np.log(settings["rate"] / 0.08)) - abs(settings["b1"] - 0.5)
+
+    assert run.search(merit, START, trials) == START | {"rate": rate, "b1": b1}
+    assert len({str(settings) for settings in tried}) == len(tried) <= trials
 
 
 @pytest.mark.slow
-def test_a_tiny_study_resumes_and_reports(tmp_path, monkeypatch):
+def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     images = normal(0, 96, 28, 28, 1)
     examples = images, (images.sum((1, 2, 3)) > 0).astype(np.int32)
-    task = TASKS["mlp-short"]._replace(data=lambda: (examples,) * 3, steps=20, batch=48, seeds=2, sample=96)
-    rivals = {name: RIVALS[name] for name in ("BAMSProd", "band off", "Adam", "AMSGrad", "Bop")}
-    for name, value in dict(GRID=2, TRIALS=2, CHECKPOINTS=2).items():
-        monkeypatch.setattr(run, name, value)
-    run.run(path := tmp_path / "study.jsonl", {"tiny": task}, rivals)
-    whole = path.read_text()
-    path.write_text(whole[:-20])
-    run.run(path, {"tiny": task}, rivals)
-    assert path.read_text() == whole
-    study = analysis.outcomes(run.read(path))
-    assert study["tiny", "constant", "BAMSProd"].test.min() > 30  # Chance is 10.
-    assert np.shape(tables.margins(study)) == (13, 3) and np.shape(tables.detail(study, "tiny", 20)) == (11, 6)
-    for plot in (plots.rates, plots.curves):
-        plot(study, picture := tmp_path / f"{plot.__name__}.png")
-        assert picture.read_bytes().startswith(b"\x89PNG")
+    task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(20,), batch=48, sample=96, held_out=True)
+    monkeypatch.setattr(run, "SEEDS", 2)
+    run.run(path := tmp_path / "study.jsonl", {"tiny": task}, [ADAM, OURS])
+    whole = run.read(path)
+    path.write_text(path.read_text()[:-20])
+    run.run(path, {"tiny": task}, [ADAM, OURS])
+    assert run.read(path) == whole
+    found = analysis.Outcomes(whole, "tiny", task)
+    assert min(found.scores(name, 20).min() for name in (ADAM, OURS)) > 30  # Chance is 10.

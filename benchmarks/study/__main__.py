@@ -13,4 +13,4 @@ parser.add_argument("--results", type=Path, default=RESULTS / "study.jsonl", hel
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
 parser.add_argument("--optimizers", nargs="+", choices=RIVALS, default=list(RIVALS))
 args = parser.parse_args()
-run(args.results, {name: TASKS[name] for name in args.tasks}, {name: RIVALS[name] for name in args.optimizers})
+run(args.results, {name: TASKS[name] for name in args.tasks}, args.optimizers)

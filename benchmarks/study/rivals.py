@@ -1,67 +1,90 @@
-"""The optimizers under study. Each has one tuned value, and the same fixed rate on real leaves."""
+"""The optimizers under study, and what is tuned in each."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
+from optax import contrib
 
 import bamsprod_optax as bo
 
-REAL_RATE = 1e-2
+Settings = dict[str, float]
+Transformation = optax.GradientTransformation
+
+_RATES = tuple(0.01 * 2.0**power for power in range(-7, 8))
+LADDERS = {
+    "rate": _RATES,  # of the binary kernels
+    "real_rate": _RATES,
+    "b1": (0.3, 0.5, 0.7, 0.8, 0.9, 0.95),
+    "decay": (0.0, 0.03, 0.1, 0.3, 1.0),  # of the binary kernels
+    "warm_up": (0.0, 0.05, 0.15, 0.3, 0.5),  # as a share of the run
+}
+START = dict(rate=0.01, real_rate=0.02, b1=0.8, decay=0.0, warm_up=0.15)
 
 
-def amsbound(learning_rate: optax.Schedule, final_ratio: float = 100.0, gamma: float = 1e-3):
-    """AMSBound (Luo et al. 2019). Its defaults, 1e-3 and 0.1, put the final rate at 100 times the first."""
+def cosine(peak: float, warm_up: float, steps: int) -> optax.Schedule:
+    """Unlike Optax's, it takes a traced warm-up, so that one compiled step serves every trial."""
 
-    def init(params):
-        zeros = jax.tree.map(jnp.zeros_like, params)
-        return jnp.zeros((), jnp.int32), zeros, zeros, zeros
+    def schedule(step: jax.Array) -> jax.Array:
+        fallen = jnp.maximum(step / steps - warm_up, 0) / (1 - warm_up)
+        return peak * jnp.minimum((step + 1) / (warm_up * steps + 1), 1) * (1 + jnp.cos(jnp.pi * fallen)) / 2
 
-    def update(grads, state, params=None):
-        count, mu, nu, peak = state
-        rate, t = learning_rate(count), count + 1
-        mu, nu = optax.tree.update_moment(grads, mu, 0.9, 1), optax.tree.update_moment(grads, nu, 0.999, 2)
-        peak = jax.tree.map(jnp.maximum, peak, nu)
-        size = rate * jnp.sqrt(1 - 0.999**t) / (1 - 0.9**t)
-        low, high = final_ratio * rate * (1 - 1 / (gamma * t + 1)), final_ratio * rate * (1 + 1 / (gamma * t))
-        updates = jax.tree.map(lambda m, v: -jnp.clip(size / (jnp.sqrt(v) + 1e-8), low, high) * m, mu, peak)
-        return updates, (t, mu, nu, peak)
-
-    return optax.GradientTransformation(init, update)
+    return schedule
 
 
-def _clipped(rule: Callable[[optax.Schedule], optax.GradientTransformation]):
-    def build(rate, shape):
-        rules = {True: rule(lambda t: rate * shape(t)), False: optax.adam(lambda t: REAL_RATE * shape(t))}
-        return optax.chain(optax.partition(rules, bo.binary_mask), bo.project_latent_weights())
+def clipped(tx: Transformation) -> Transformation:
+    """BinaryConnect's clip of the latent weights."""
 
-    return build
+    def clip(updates: optax.Updates, params: optax.Params) -> optax.Updates:
+        binary = bo.binary_mask(params)
+        return jax.tree.map(lambda u, w, b: jnp.clip(u, -1 - w, 1 - w) if b else u, updates, params, binary)
 
-
-def _bamsprod(**options):
-    return lambda rate, shape: bo.bamsprod(
-        lambda t: rate * shape(t), real_learning_rate=lambda t: REAL_RATE * shape(t), **options
-    )
+    return optax.chain(tx, optax.stateless(clip))
 
 
-def _bop(rule):
-    return lambda threshold, shape: rule(lambda t: REAL_RATE * shape(t), lambda t: 1e-3 * shape(t), threshold)
+def _adam(steps: int, stacked: Any, rate: float, real_rate: float, b1: float, decay: float, warm_up: float):
+    binary = optax.adamw(cosine(rate, warm_up, steps), b1, weight_decay=decay)
+    real = optax.adam(cosine(real_rate, warm_up, steps), b1)
+    return clipped(optax.partition({True: binary, False: real}, bo.binary_mask))
+
+
+def _muon(steps: int, stacked: Any, rate: float, real_rate: float, b1: float, decay: float, warm_up: float):
+    def axes(kernel: jax.Array) -> contrib.MuonDimensionNumbers:
+        return contrib.MuonDimensionNumbers((0, 1, 2) if kernel.ndim == 4 else kernel.ndim - 2, kernel.ndim - 1)
+
+    options = dict(consistent_rms=0.2, muon_weight_dimension_numbers=functools.partial(jax.tree.map, axes))
+    binary = contrib.muon(cosine(rate, warm_up, steps), beta=b1, weight_decay=decay, **options)
+    real = optax.adam(cosine(real_rate, warm_up, steps))
+    return clipped(optax.partition({True: binary, False: real}, bo.binary_mask))
+
+
+def _bamsprod(steps: int, stacked: Any, rate: float, real_rate: float, b1: float, decay: float, warm_up: float):
+    options = dict(real_learning_rate=cosine(real_rate, warm_up, steps), weight_decay=decay, mask=bo.binary_mask)
+    return bo.bamsprod(cosine(rate, warm_up, steps), b1, stacked=stacked, **options)
 
 
 class Rival(NamedTuple):
-    build: Callable[[jax.Array, optax.Schedule], optax.GradientTransformation]  # of the tuned value and a schedule
-    lowest: int  # the first grid starts at 10**lowest and spans three decades
+    build: Callable[..., Transformation]  # of the steps, the task's `stacked` and the settings
+    trials: tuple[int, int] = (0, 0)  # at the short budget, and then at the long one
+    start: Settings = {}
+    result: Callable[[optax.OptState, optax.Params], optax.Params] = lambda state, params: params
 
 
+OURS, ANYTIME, ADAM = "auto_muon", "auto_muon, no horizon", "Adam"
 RIVALS = {
-    "BAMSProd": Rival(_bamsprod(), -3),
-    "band off": Rival(_bamsprod(band_rate=0.0), -3),
-    "Adam": Rival(_clipped(optax.adam), -3),
-    "AMSGrad": Rival(_clipped(optax.amsgrad), -3),
-    "AMSBound": Rival(_clipped(amsbound), -3),
-    "SGD": Rival(_clipped(lambda rate: optax.sgd(rate, momentum=0.9)), -1),
-    "Bop": Rival(_bop(bo.bop), -7),
-    "Bop2": Rival(_bop(bo.bop2), -4),
+    ADAM: Rival(_adam, (14, 8), START),
+    "Muon": Rival(_muon, (9, 3), START | {"rate": 0.04}),
+    "bamsprod": Rival(_bamsprod, (9, 3), START),
+    "schedule-free AdamW": Rival(
+        lambda steps, _: clipped(contrib.schedule_free_adamw(warmup_steps=steps // 20)),
+        result=lambda state, params: contrib.schedule_free_eval_params(state[0], params),
+    ),
+    "Prodigy": Rival(lambda steps, _: clipped(contrib.prodigy(cosine(1.0, 0.05, steps)))),
+    OURS: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked)),
+    ANYTIME: Rival(
+        lambda _, stacked: bo.auto_muon(stacked=stacked), result=lambda state, params: bo.averaged_params(state, params)
+    ),
 }

@@ -18,7 +18,7 @@ Examples = tuple[np.ndarray, np.ndarray]
 def fashion() -> tuple[Examples, Examples, Examples]:
     data = load_data("fashion-mnist")
     train, validation = hold_out(data.train, 10_000)
-    return tuple((split.images / 127.5 - 1, split.labels) for split in (train, validation, data.test))
+    return tuple((np.float32(split.images / 127.5 - 1), split.labels) for split in (train, validation, data.test))
 
 
 @functools.cache
@@ -38,7 +38,13 @@ class Task(NamedTuple):
     score: str  # "accuracy" or "loss"
     sample: int = 1  # training examples on which batch statistics are taken
     held_out: bool = False  # Named before any tuning, and kept out of every decision on defaults.
-    steps: int = 1000  # the short budget; the long one is four times this
+    budgets: tuple[int, ...] = (1000, 4000)  # in steps
+    stacked: dict[str, int] | None = None
+
+    @property
+    def sign(self) -> int:
+        """Times the score, it is higher for the better run."""
+        return -1 if self.score == "loss" else 1
 
 
 TASKS = {
@@ -46,6 +52,6 @@ TASKS = {
     "conv": Task(models.ConvNet, fashion, 32, "accuracy", 2000),
     "1-bit LM": Task(functools.partial(models.Transformer, models.SignBlock), bible, 8, "loss"),
     "ternary LM": Task(functools.partial(models.Transformer, models.TernaryBlock), bible, 8, "loss"),
-    "mixer": Task(models.Mixer, fashion, 32, "accuracy", held_out=True),
+    "mixer": Task(models.Mixer, fashion, 32, "accuracy", held_out=True, stacked={"stack": 1}),
     "GRU": Task(models.GRU, bible, 16, "loss", held_out=True),
 }
