@@ -5,7 +5,8 @@ theme:
   features: [content.code.copy]
 nav:
   - Getting started: index.md
-  - The algorithm: algorithm.md
+  - Nothing to tune: auto.md
+  - BAMSProd: algorithm.md
   - Optax recipes: optax.md
   - Flax layers: layers.md
   - The trainer: trainer.md
