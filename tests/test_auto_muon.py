@@ -83,8 +83,9 @@ def test_total_steps_that_is_no_count(value, message):
 
 def test_the_average_of_an_nnx_model_under_partition():
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-    labels = lambda p: jax.tree.map(lambda x: x.ndim, p)  # noqa: E731
-    tx = optax.partition({2: optax.chain(optax.sgd(1.0), bo.track_average(0)), 1: optax.sgd(1.0)}, labels)
+    # Flax 0.11 cannot hold a masked leaf inside a variable, so the labels replace whole variables.
+    labels = lambda p: nnx.map_state(lambda path, _: path[-1], p)  # noqa: E731
+    tx = optax.partition({"kernel": optax.chain(optax.sgd(1.0), bo.track_average(0)), "bias": optax.sgd(1.0)}, labels)
     optimizer, start = nnx.Optimizer(model, tx, wrt=nnx.Param), np.array(model.kernel[...])
     assert_equal(bo.averaged_params(optimizer.opt_state, nnx.state(model)), nnx.state(model))
     for _ in range(3):
