@@ -97,7 +97,9 @@ def test_diagnosing_an_ensemble_of_convs_on_an_explicit_mesh():
     model, mesh = Ensemble(), mesh_of(AxisType.Explicit)
     with jax.set_mesh(mesh):
         x = jax.device_put(np.abs(normal(0, 32, 3, 4)), NamedSharding(mesh, P("d")))
-        assert [finding[:2] for finding in bnn.diagnose(model, x)] == [("constant_sign", "members")]
+        assert [finding[:2] for finding in bnn.diagnose(model, x)] == [
+            ("constant_sign", f"members[{i}]") for i in (0, 1)
+        ]
 
 
 def in_parts(layer, x, how):
