@@ -74,7 +74,7 @@ def _flipping(
             return -now(learning_rate, m) * m_hat / (jnp.sqrt(v_hat) + now(eps, v)), m, v
 
         def step(g: jax.Array, m: jax.Array, v: jax.Array, w: jax.Array, flag: bool) -> tuple[jax.Array, ...]:
-            g, weights = sharded_alike(bounded(g + jnp.zeros_like(m), m), jnp.asarray(w, m.dtype))
+            g, weights = sharded_alike(bounded(g, m) + jnp.zeros_like(m), jnp.asarray(w, m.dtype))
             change, m, v = (flip if flag else adam)(g, m, v, weights)
             return change.astype(jnp.result_type(w)), m, v
 
