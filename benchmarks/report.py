@@ -34,7 +34,7 @@ def _speed(cases: dict) -> dict[str, Table]:
         return [["Parameters", *optimizers, "BAMSProd / AMSGrad"]] + [
             [
                 name,
-                *(f"{case[tx][key]:.3g}" if tx in case else "not run" for tx in optimizers),
+                *(f"{float(format(case[tx][key], '.3g')):,g}" if tx in case else "not run" for tx in optimizers),
                 f"{case['BAMSProd'][key] / case['AMSGrad'][key]:.2f}x",
             ]
             for name, case in trees.items()
