@@ -124,7 +124,7 @@ def test_devices_exchange_only_scalars(spec):
     text = jax.jit(step_with(TX)).lower(params, TX.init(params), params).compile().as_text()
     results = re.findall(r"= (.*?) (?:all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\(", text)
     sizes = [math.prod(json.loads(shape)) for result in results for shape in re.findall(r"\[[\d,]*\]", result)]
-    assert 0 < len(sizes) <= 12
+    assert 0 < len(sizes) <= (5 + 4) * 2  # Sums and counts, over each mesh axis.
     assert max(sizes) <= 8  # One partial sum from each device.
 
 

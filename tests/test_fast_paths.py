@@ -99,6 +99,13 @@ def test_equal_kernels_share_one_measurement_in_branches_of_bounded_size():
     assert text.count("stablehlo.case") == 2 and len(re.findall(r"call @_means", text)) == 2
 
 
+def test_the_band_is_measured_without_a_copy_of_the_kernel():
+    params, tx = {"binary_kernel": jnp.ones((256, 256))}, bo.bamsprod(0.1)
+    step = jax.jit(lambda state, params: tx.update(params, state, params)[1], donate_argnums=0)
+    compiled = step.lower(tx.init(params), params).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256
+
+
 def test_a_folded_norm_is_not_computed():
     assert "rsqrt" in operations(bnn.freeze(net()), IMAGES.shape)
     assert "rsqrt" not in operations(bnn.freeze(net(), IMAGES), IMAGES.shape)

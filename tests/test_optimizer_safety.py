@@ -36,6 +36,17 @@ def test_outliers_do_not_lift_the_level():
     assert_close(history["binary_kernel"][2], np.array(expected))
 
 
+def test_outliers_are_found_at_every_scale():
+    random = np.random.default_rng(0)
+    grads = np.float32(2 ** (np.arange(-30.0, 30, 0.25)[:, None] + random.uniform(-12, 12, (240, 40))))
+    grads[:, :4], grads[:, 4:8] = 0, grads[:, 4:8] * 16
+    params = kernel(np.float32(random.uniform(-1, 1, grads.shape)))
+    _, state = trajectory(bo.bamsprod(0.01, b2=0.0, stacked=1), params, kernel(grads[None]))
+    peak = np.float64(grads) ** 2
+    usual = 2 ** np.ceil(np.log2(np.sort(peak)[:, [-1 - 36 // 8]]))
+    np.testing.assert_allclose(state[0].band.level, np.where(peak <= 64 * usual, peak, 0).mean(1), 1e-5)
+
+
 @every
 def test_no_finite_gradient_gives_nan(tx):
     grads = np.tile(normal(0, 40, 4, 4), (4, 1, 1, 1))

@@ -72,39 +72,44 @@ def _batches(
     return batches, np.array(places, int)
 
 
-def _outlier_limits(batches: Sequence[_Batch]) -> list[jax.Array]:
-    """Per layer, 64 times the least power of two that an eighth of its nonzero peaks, at most, exceed.
-
-    Found by bisection, since a sort would be slow and would gather a sharded kernel.
-    """
-    ends = np.cumsum([len(batch.peak) for batch in batches])
-
-    def count_above(limits: jax.Array) -> jax.Array:
-        above = [b.peak > b.spread(x) for b, x in zip(batches, jnp.split(limits, ends[:-1]), strict=True)]
-        return jnp.concatenate([lax.psum(x.sum(range(1, x.ndim), jnp.int32), stacks.manual_axes(x)) for x in above])
-
-    def halve(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        # The first turn counts the nonzero peaks with the same compiled code.
-        (limit, allowed), first = carry, index == 0
-        trial = limit - (256 >> index)
-        count = count_above(jnp.where(first, 0, jnp.ldexp(1.0, trial)))
-        allowed = jnp.where(first, jnp.clip(count // OUTLIER_SHARE, 1, count - 1), allowed)
-        return jnp.where(~first & (count <= allowed), trial, limit), allowed
-
-    start = jnp.full(ends[-1], 129, jnp.int32), jnp.zeros(ends[-1], jnp.int32)
-    exponents, _ = lax.fori_loop(np.int32(0), np.int32(9), halve, start)
-    return jnp.split(jnp.minimum(OUTLIER_FACTOR * jnp.ldexp(1.0, exponents), LARGEST_PEAK), ends[:-1])
+def _sums(terms: Sequence[jax.Array]) -> jax.Array:
+    """A row per term, with each layer's sum. One pass and no temporaries, where `jnp.sum` takes one of each a term."""
+    zeros = [jnp.zeros((), term.dtype) for term in terms]
+    return jnp.stack(lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), range(1, terms[0].ndim)))
 
 
 @jax.jit  # Equal batches are traced once.
+def _counts_above(batch: _Batch, limits: jax.Array) -> jax.Array:
+    counts = _sums([(batch.peak > batch.spread(limit)).astype(jnp.int32) for limit in limits])
+    return lax.psum(counts, stacks.manual_axes(counts))
+
+
+def _outlier_limits(batches: Sequence[_Batch]) -> list[jax.Array]:
+    """Per layer, 64 times the least power of two that an eighth of its nonzero peaks, at most, exceed.
+
+    Each of four passes finds two bits of the exponent. A sort would be slow, and would gather a sharded kernel.
+    """
+    *cuts, layers = np.cumsum([len(batch.peak) for batch in batches])
+
+    def quarter(index: jax.Array, exponents: jax.Array) -> jax.Array:
+        stride = 64 >> 2 * index
+        trials = jnp.ldexp(1.0, exponents[None] - stride * np.int32([[1], [2], [3]]))
+        # A plain zero would let XLA hoist its comparison from the loop, and store it for every weight.
+        limits = jnp.split(jnp.concatenate([jnp.minimum(trials[:1], 0), trials]), cuts, 1)
+        nonzero, *counts = jnp.concatenate(list(map(_counts_above, batches, limits)), 1)
+        allowed = jnp.clip(nonzero // OUTLIER_SHARE, 1, nonzero - 1)
+        return exponents - sum(jnp.where(count <= allowed, stride, 0) for count in counts)
+
+    exponents = lax.fori_loop(np.int32(0), np.int32(4), quarter, jnp.full(layers, 129, jnp.int32))
+    return jnp.split(jnp.minimum(OUTLIER_FACTOR * jnp.ldexp(1.0, exponents), LARGEST_PEAK), cuts)
+
+
+@jax.jit
 def _means(batch: _Batch, limit: jax.Array) -> jax.Array:
     peak = jnp.where(batch.peak <= batch.spread(limit), batch.peak, 0)
     size, root = jnp.abs(batch.weights).astype(peak.dtype), jnp.sqrt(peak)
     # The zeros give each term the same type, where a `shard_map` splits only one of the two arrays.
-    terms = (peak + 0 * size, size + 0 * root, root + 0 * size, root * size, root * size * size)
-    zeros = (jnp.zeros((), peak.dtype),) * len(terms)
-    # One pass and no temporaries, where five `jnp.sum`s would take five.
-    sums = jnp.stack(lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), range(1, peak.ndim)))
+    sums = _sums([peak + 0 * size, size + 0 * root, root + 0 * size, root * size, root * size * size])
     return lax.pmean(sums.astype(float) / math.prod(peak.shape[1:]), stacks.manual_axes(sums))
 
 
