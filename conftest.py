@@ -1,9 +1,26 @@
 """Set-up for the tests and the docstrings' examples."""
 
+import itertools
+
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="run every third case of a test that has more than three")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sample"):
+        return
+    tests = (list(cases) for _, cases in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]))
+    # What users stored must open on every version.
+    long = (cases for cases in tests if len(cases) > 3 and "test_stored" not in cases[0].nodeid)
+    dropped = [case for cases in long for index, case in enumerate(cases) if index % 3]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)
