@@ -93,7 +93,7 @@ def _outlier_limits(batches: Sequence[_Batch]) -> list[jax.Array]:
 
     def quarter(index: jax.Array, exponents: jax.Array) -> jax.Array:
         stride = 64 >> 2 * index
-        trials = jnp.ldexp(1.0, exponents[None] - stride * np.int32([[1], [2], [3]]))
+        trials = jnp.ldexp(1.0, exponents[None] - stride * np.array([[1], [2], [3]], np.int32))
         # A plain zero would let XLA hoist its comparison from the loop, and store it for every weight.
         limits = jnp.split(jnp.concatenate([jnp.minimum(trials[:1], 0), trials]), cuts, 1)
         nonzero, *counts = jnp.concatenate(list(map(_counts_above, batches, limits)), 1)
