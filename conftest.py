@@ -9,7 +9,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run every third case of a test that has more than three")
+    parser.addoption("--sample", action="store_true", help="run every fifth case of each test, from its first")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -17,8 +17,8 @@ def pytest_collection_modifyitems(config, items):
         return
     tests = (list(cases) for _, cases in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]))
     # What users stored must open on every version.
-    long = (cases for cases in tests if len(cases) > 3 and "test_stored" not in cases[0].nodeid)
-    dropped = [case for cases in long for index, case in enumerate(cases) if index % 3]
+    sampled = (cases for cases in tests if "test_stored" not in cases[0].nodeid)
+    dropped = [case for cases in sampled for index, case in enumerate(cases) if index % 5]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
 

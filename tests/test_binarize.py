@@ -75,6 +75,7 @@ def test_linen_converts_other_methods_too():
 
 
 @pytest.mark.parametrize("quantizer", [bo.ste_sign, bo.ternary])
+@pytest.mark.slow
 def test_attention_projections(quantizer):
     options, x = dict(kernel_quantizer=quantizer, input_quantizer=None), normal(0, 1, 3, 32) / 4
     linen = nn.MultiHeadDotProductAttention(2)

@@ -28,6 +28,7 @@ def test_readme():
 
 
 @pytest.mark.parametrize("page", ["index", "auto", "optax", "layers", "diagnosis", "packing", "deployment"])
+@pytest.mark.slow
 def test_page(page):
     run(f"docs/{page}.md")
 

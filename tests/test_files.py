@@ -111,6 +111,7 @@ RUNNERS = {
 
 @pytest.mark.parametrize("api", ["nnx", "linen"])
 @pytest.mark.parametrize("suffix", ["stablehlo", pytest.param("onnx", marks=needs_onnx)])
+@pytest.mark.slow
 def test_exports_run_without_the_library_at_any_batch_size(suffix, api, tmp_path):
     path = tmp_path / f"model.{suffix}"
     if api == "nnx":

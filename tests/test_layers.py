@@ -66,6 +66,7 @@ def value_and_gradients(function, params, x):
 
 
 @pytest.mark.parametrize(("kind", "shape", "options"), CASES)
+@pytest.mark.slow
 def test_is_flaxs_layer_on_signs(kind, shape, options):
     x = normal(0, *shape)
     linen, variables, layer = both_apis(kind, x, **options)

@@ -70,6 +70,7 @@ def test_arrays_on_a_mesh_that_is_not_the_current_one(kind):
 
 
 @pytest.mark.parametrize("axis", range(4))
+@pytest.mark.slow
 def test_a_folded_conv_split_on_each_axis(axis):
     rngs, mesh = nnx.Rngs(0), mesh_of(AxisType.Auto)
     model = nnx.Sequential(bnn.BinaryConv(32, 8, (4, 4), rngs=rngs), nnx.BatchNorm(8, rngs=rngs), bo.ste_sign)
@@ -176,6 +177,7 @@ class Constrained(nnx.Module):
 
 @KINDS
 @pytest.mark.parametrize("suffix", ["stablehlo", "onnx"][: 1 + bool(importlib.util.find_spec("jax2onnx"))])
+@pytest.mark.slow
 def test_a_file_exported_under_a_mesh_runs_on_one_device(kind, suffix, tmp_path):
     model = Constrained(jax.lax.with_sharding_constraint if kind == AxisType.Auto else jax.sharding.reshard)
     x, path, mesh = normal(0, 8, 64), tmp_path / f"model.{suffix}", mesh_of(kind)

@@ -27,6 +27,7 @@ def results(first, norm, flatten, head, weights, x, cotangent):
 
 
 @pytest.mark.parametrize("network", ["dense", "conv"])
+@pytest.mark.slow
 def test_larq(network):
     theirs = recorded("larq", network)
     if network == "dense":

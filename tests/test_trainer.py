@@ -34,6 +34,7 @@ def weights(folder):
     return nnx.state(_loop.trained_model(settings, load_data(settings.data), folder)[0], nnx.Param)
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
     rows, arguments = _loop._rows, ("train", "--steps", 40, "--out")
 
@@ -97,6 +98,7 @@ def test_a_saved_model_predicts_all_10000_images_alike_in_a_new_process(tmp_path
 
 
 @pytest.mark.parametrize("name", ["conv", "bireal"])
+@pytest.mark.slow
 def test_recipes_take_odd_colour_images_and_freeze(name):
     model, x = RECIPES[name].build((9, 7, 3), 4, nnx.Rngs(0)), np.round(normal(0, 3, 9, 7, 3))
     model.eval()
