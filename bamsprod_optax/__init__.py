@@ -8,6 +8,7 @@ from bamsprod_optax._optim.averaging import TrackAverageState, averaged_params, 
 from bamsprod_optax._optim.bamsprod import bamsprod
 from bamsprod_optax._optim.band import Band
 from bamsprod_optax._optim.bop import BopState, bop, bop2
+from bamsprod_optax._optim.distillation import distillation_loss
 from bamsprod_optax._optim.masks import binary_mask
 from bamsprod_optax._optim.metrics import TrackFlipsState, metrics, track_flips
 from bamsprod_optax._optim.muon import ScaleByBinaryMuonState, scale_by_binary_muon
@@ -52,6 +53,7 @@ __all__ = [
     "binary_mask",
     "bop",
     "bop2",
+    "distillation_loss",
     "metrics",
     "pack",
     "project_latent_weights",
