@@ -13,6 +13,7 @@ import optax
 from flax import nnx
 
 FIXTURES = Path(__file__).parent / "fixtures"
+COMMAND = "-m", "bamsprod_optax.training"
 
 
 def recorded(peer, network):
@@ -86,6 +87,13 @@ def assert_close(actual, expected, atol=1e-5, rtol=0.0):
 
 def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0)
+
+
+def run(*arguments):
+    """The command line, in this process."""
+    from bamsprod_optax.training._cli import main
+
+    main(list(map(str, arguments)))
 
 
 def start(*arguments, devices=1):

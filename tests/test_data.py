@@ -1,20 +1,26 @@
+"""Arrays in idx and NumPy files, and their labels."""
+
 import gzip
 import hashlib
 import socket
 import struct
 import threading
+import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
 
-from bamsprod_optax.training import _data
-from bamsprod_optax.training._data import load_data
+from bamsprod_optax.training._data import idx as _idx
+from bamsprod_optax.training._data import memory
+from bamsprod_optax.training._data.examples import Split
+from bamsprod_optax.training._data.load import load_data
+from bamsprod_optax.training._data.units import measure
 from tests.helpers import assert_equal
 
 IMAGES = np.random.RandomState(0).randint(256, size=(20, 5, 6)).astype(np.uint8)
 LABELS = np.arange(20, dtype=np.uint8) % 3
-EXPECTED = [_data.Split(IMAGES[..., None], LABELS)] * 2
+EXPECTED = [Split(IMAGES[..., None], LABELS)] * 2
 
 
 def idx(array):
@@ -23,7 +29,7 @@ def idx(array):
 
 @pytest.fixture
 def folder(tmp_path):
-    for name, array in zip(_data._IDX_NAMES, (IMAGES, LABELS) * 2, strict=True):
+    for name, array in zip(_idx._IDX_NAMES, (IMAGES, LABELS) * 2, strict=True):
         (tmp_path / f"{name}.gz").write_bytes(gzip.compress(idx(array)))
     return tmp_path
 
@@ -42,7 +48,7 @@ def test_idx_files_zipped_or_not(folder):
         (gzip.compress(idx(LABELS))[:-9], "truncated"),
         (gzip.compress(idx(LABELS)[:-1]), "truncated"),
         (gzip.compress(idx(IMAGES)), "not an idx file of labels"),
-        (gzip.compress(idx(LABELS[:-1])), "20 images but 19 labels"),
+        (gzip.compress(idx(LABELS[:-1])), "20 inputs but 19 labels"),
     ],
     ids=["missing", "empty", "short gzip", "short idx", "swapped", "mismatched"],
 )
@@ -54,15 +60,15 @@ def test_bad_idx_files(folder, content, message):
 
 
 def test_download_checks_its_checksums(folder, monkeypatch):
-    sums = [hashlib.md5((folder / f"{name}.gz").read_bytes()).hexdigest() for name in _data._IDX_NAMES]
-    monkeypatch.setattr(_data, "_DEBIAN", folder / "absent")
+    sums = [hashlib.md5((folder / f"{name}.gz").read_bytes()).hexdigest() for name in _idx._IDX_NAMES]
+    monkeypatch.setattr(_idx, "_DEBIAN", folder / "absent")
     monkeypatch.setenv("HOME", str(folder / "home"))
-    monkeypatch.setitem(_data._PUBLISHED, "mnist", (f"{folder.as_uri()}/", sums[::-1]))
+    monkeypatch.setitem(_idx.PUBLISHED, "mnist", (f"{folder.as_uri()}/", sums[::-1]))
     with pytest.raises(ValueError, match="does not match the publisher's checksum"):
         load_data("mnist")
-    monkeypatch.setitem(_data._PUBLISHED, "mnist", (f"{folder.as_uri()}/", sums))
+    monkeypatch.setitem(_idx.PUBLISHED, "mnist", (f"{folder.as_uri()}/", sums))
     assert_equal(load_data("mnist")[:2], EXPECTED)
-    monkeypatch.setitem(_data._PUBLISHED, "mnist", (f"{folder.as_uri()}/gone/", sums))
+    monkeypatch.setitem(_idx.PUBLISHED, "mnist", (f"{folder.as_uri()}/gone/", sums))
     assert_equal(load_data("mnist")[:2], EXPECTED)
 
 
@@ -80,9 +86,9 @@ def test_failed_download_names_the_cure(tmp_path, monkeypatch, reply):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as server:
         threading.Thread(target=answer, daemon=True).start()
-        monkeypatch.setitem(_data._PUBLISHED, "mnist", (f"http://127.0.0.1:{server.getsockname()[1]}/", "abcd"))
+        monkeypatch.setitem(_idx.PUBLISHED, "mnist", (f"http://127.0.0.1:{server.getsockname()[1]}/", "abcd"))
         with pytest.raises(OSError, match=r"(?s)Could not download .* Try again"):
-            _data._download("mnist", tmp_path)
+            _idx._download("mnist", tmp_path)
     assert not list(tmp_path.iterdir())
 
 
@@ -97,9 +103,9 @@ def test_npz_as_people_save_it(tmp_path, images, labels):
     np.savez_compressed(tmp_path / "keras.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     assert_equal(load_data(str(tmp_path / "keras.npz"))[:2], EXPECTED)
     np.savez(tmp_path / "mine.npz", images=images, labels=labels)
-    train, test, _ = load_data(str(tmp_path / "mine.npz"))
+    train, test, *_ = load_data(str(tmp_path / "mine.npz"))
     assert len(test.labels) == 4
-    assert_equal(np.unique(np.concatenate([train.images, test.images]), axis=0), np.unique(EXPECTED[0][0], axis=0))
+    assert_equal(np.unique(np.concatenate([train.inputs, test.inputs]), axis=0), np.unique(EXPECTED[0][0], axis=0))
 
 
 @pytest.mark.parametrize(
@@ -108,13 +114,16 @@ def test_npz_as_people_save_it(tmp_path, images, labels):
         (dict(arr_0=IMAGES, arr_1=LABELS), "needs `images` and `labels`"),
         (dict(images=IMAGES, labels=LABELS, test_images=IMAGES), "both `test_images`"),
         (dict(images=IMAGES, labels=LABELS, x_train=IMAGES[:10], y_train=LABELS[:10]), "both `images` and `x_train`"),
-        (dict(images=IMAGES.reshape(20, -1), labels=LABELS), "height, width"),
+        (dict(images=IMAGES[:, 0, 0], labels=LABELS), "height, width"),
         (dict(images=IMAGES[:, None], labels=LABELS), "channels-first"),
         (dict(images=IMAGES * np.nan, labels=LABELS), "finite"),
-        (dict(images=IMAGES, labels=np.eye(3)[LABELS]), "one-hot"),
-        (dict(images=IMAGES, labels=LABELS.astype(str)), "whole numbers"),
-        (dict(images=IMAGES, labels=LABELS - 1.0), "whole numbers"),
-        (dict(images=IMAGES, labels=LABELS.astype(object)), "numeric arrays"),
+        (dict(images=IMAGES * 1e300, labels=LABELS), "finite in float32"),
+        (dict(images=IMAGES, labels=1 - np.eye(3)[LABELS]), "one-hot"),
+        (dict(images=IMAGES, labels=np.eye(3)[LABELS] / 2), "one-hot"),
+        (dict(images=IMAGES, labels=LABELS / 2), "0.5 is neither a name nor a whole number"),
+        (dict(images=IMAGES, labels=LABELS * np.nan), "nan is neither"),
+        (dict(images=IMAGES, labels=["a"] * 20), "single class 'a'"),
+        (dict(images=IMAGES, labels=LABELS.astype(object)), r"astype\(str\)"),
         (dict(images=IMAGES[:3], labels=LABELS[:3]), "too few"),
         (dict(images=IMAGES, labels=LABELS, test_images=IMAGES[:, 1:], test_labels=LABELS), "one size"),
     ],
@@ -154,7 +163,7 @@ def test_any_damaged_byte_of_an_npz_is_harmless_or_named(tmp_path):
         except ValueError as error:
             assert str(path) in str(error)
         else:
-            assert_equal(data[:2], [_data.Split(images[..., None], labels)] * 2)
+            assert_equal(data[:2], [Split(images[..., None], labels)] * 2)
 
 
 def test_zip_of_other_files_is_refused(tmp_path):
@@ -163,3 +172,58 @@ def test_zip_of_other_files_is_refused(tmp_path):
         file.writestr("labels", "text")
     with pytest.raises(ValueError, match="Save them as"):
         load_data(str(tmp_path / "mine.npz"))
+
+
+@pytest.mark.parametrize(
+    ("arrays", "names", "numbers"),
+    [
+        (dict(labels=np.array(["b", "c", "a"])[LABELS]), ("a", "b", "c"), (LABELS + 1) % 3),
+        (dict(labels=np.array([b"a", b"b", b"c"])[LABELS]), ("a", "b", "c"), LABELS),
+        (dict(labels=np.array(["2", "9", "10"])[LABELS]), ("2", "9", "10"), LABELS),
+        (dict(labels=np.eye(3, dtype=bool)[LABELS]), ("0", "1", "2"), LABELS),
+        (dict(labels=LABELS - 1.0), ("-1", "0", "1"), LABELS),
+        (dict(labels=LABELS + 1), (None, "1", "2", "3"), LABELS + 1),  # Output `i` stays the label `i`.
+        (dict(labels=LABELS, class_names=["z", "y", "x"]), ("z", "y", "x"), LABELS),
+        (dict(labels=LABELS + 1, class_names=["z", "y", "x"]), (None, "z", "y", "x"), LABELS + 1),
+    ],
+)
+def test_labels_as_people_spell_them(tmp_path, arrays, names, numbers):
+    np.savez(path := tmp_path / "data.npz", images=IMAGES, test_images=IMAGES, test_labels=arrays["labels"], **arrays)
+    data = load_data(str(path))
+    assert data.classes.names == names
+    assert_equal([data.train.labels, data.test.labels], [numbers] * 2)
+
+
+def test_an_npz_may_hold_a_table(tmp_path):
+    rows = IMAGES[:, 0, :2]
+    np.savez(
+        path := tmp_path / "data.npz", X_train=rows, y_train=LABELS, X_test=rows, y_test=LABELS, columns=["a", "b"]
+    )
+    data = load_data(str(path))
+    assert data.columns == ("a", "b")
+    assert_equal(data[:2], [Split(rows, LABELS)] * 2)
+
+
+def test_data_is_never_held_more_than_twice(tmp_path):
+    images = np.resize(IMAGES, (50_000, 28, 28))
+    np.savez(path := tmp_path / "data.npz", images=images, labels=np.resize(LABELS, len(images)))
+    tracemalloc.start()
+    try:
+        data = load_data(str(path))
+        data.checksum(), measure(data.train.inputs, None)
+        assert tracemalloc.get_traced_memory()[1] < 2.2 * images.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_data_past_the_limit_is_refused_from_its_header(folder, monkeypatch):
+    monkeypatch.setattr(memory, "free", lambda: 5e9)
+    (folder / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 3000, 1000, 1000))
+    with pytest.raises(ValueError, match=r"take 3\.0 GB .* limit here is 2\.0 GB"):
+        load_data(str(folder))
+    with zipfile.ZipFile(folder / "large.npz", "w") as file:
+        file.writestr("labels.npy", "")
+        file.writestr("images.npy", "")
+        file.getinfo("images.npy").file_size = 3 * 10**9
+    with pytest.raises(ValueError, match=r"take 3\.0 GB .* limit here is 2\.0 GB"):
+        load_data(str(folder / "large.npz"))

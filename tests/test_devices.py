@@ -17,7 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training._loop import make_optimizer, make_step
+from bamsprod_optax.training._loop import make_step
+from bamsprod_optax.training._train import make_optimizer
 from tests.helpers import assert_close, final, normal, problem, row, step_with, trajectory
 from tests.models import IMAGES, Net, net
 

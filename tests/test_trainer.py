@@ -10,33 +10,24 @@ import pytest
 from flax import nnx
 
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training import _loop, _run
-from bamsprod_optax.training._cli import main
-from bamsprod_optax.training._data import load_data
+from bamsprod_optax.training import _run, _train, _trained
 from bamsprod_optax.training._recipes import RECIPES
-from tests.helpers import assert_close, assert_equal, finish, normal, start
+from tests.helpers import COMMAND, assert_close, assert_equal, finish, normal, run, start
 from tests.models import call
-
-COMMAND = "-m", "bamsprod_optax.training"
 
 
 @pytest.fixture(autouse=True)
 def few_reports(monkeypatch):
-    monkeypatch.setattr(_loop, "REPORTS", 2)
-
-
-def run(*arguments):
-    main(list(map(str, arguments)))
+    monkeypatch.setattr(_train, "REPORTS", 2)
 
 
 def weights(folder):
-    settings = _run.Settings.read(folder)
-    return nnx.state(_loop.trained_model(settings, load_data(settings.data), folder)[0], nnx.Param)
+    return nnx.state(_trained.load(folder).model, nnx.Param)
 
 
 @pytest.mark.slow
 def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
-    rows, arguments = _loop._rows, ("train", "--steps", 40, "--out")
+    rows, arguments = _train._rows, ("train", "--steps", 40, "--augment", "erase", "--out")
 
     def interrupt(settings, count, step):
         if step == 25:
@@ -44,8 +35,8 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
         return rows(settings, count, step)
 
     run(*arguments, tmp_path / "whole")
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="same command resumes"):
-        patch.setattr(_loop, "_rows", interrupt)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(_train, "_rows", interrupt)
         run(*arguments, tmp_path / "parts")
     capsys.readouterr()
     run(*arguments, tmp_path / "parts")
@@ -112,6 +103,11 @@ def test_recipes_take_odd_colour_images_and_freeze(name):
         (("train", "--batch-size", 9), "multiple of the 8 devices"),
         (("train", "--processes", 2), "need --coordinator"),
         (("evaluate", "."), "holds no run"),
+        (("train", "--size", 8), "--size does not apply"),
+        (("train", "--teacher", "absent"), "holds no run"),
+        (("train", "--model", "build"), "module:function"),
+        (("train", "--model", "absent:build"), "cannot be imported"),
+        (("train", "--model", "math:sqrt"), r"must take \(shape, classes, rngs\)"),
     ],
 )
 def test_errors_are_one_line_and_write_nothing(tmp_path, monkeypatch, arguments, message):

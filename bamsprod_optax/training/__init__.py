@@ -1,1 +1,1 @@
-"""The `bamsprod` command line. Its modules are private, and written to be read and copied."""
+"""The `bamsprod` command line. Its modules are private. `_loop.py` stands alone, and is written to be copied."""

@@ -1,143 +1,91 @@
-"""The training loop. It uses only the public API, so it can be copied."""
+"""A data-parallel training loop for an NNX classifier. It imports only public names, so this file can be copied."""
 
 import functools
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from tqdm.auto import tqdm
 
-import bamsprod_optax as bo
-from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training import _run
-from bamsprod_optax.training._data import Dataset, Split, hold_out
+from bamsprod_optax import distillation_loss
 
-REPORTS = 20  # times per run that it logs and saves a checkpoint
-REAL_LEARNING_RATE = 1e-2
+TEMPERATURE, TEACHERS_SHARE = 2.0, 0.9
+
+Augment = Callable[[jax.Array, jax.Array], jax.Array]  # (key, inputs)
+Teacher = Callable[[jax.Array], jax.Array]  # also a pytree, like a `FrozenModel` or a `jax.tree_util.Partial`
 
 
-def make_optimizer(learning_rate: float | None, steps: int) -> optax.GradientTransformation:
-    if learning_rate is None:
-        return optax.chain(bo.auto_muon(steps), bo.track_flips())
-    binary, real = (optax.cosine_decay_schedule(rate, steps) for rate in (learning_rate, REAL_LEARNING_RATE))
-    return optax.chain(bo.bamsprod(binary, real_learning_rate=real), bo.track_flips())
+class State(NamedTuple):
+    params: Any
+    stats: Any  # every variable that is not a parameter
+    opt_state: Any
+
+
+def place(tree: Any, *axes: str) -> Any:
+    """On every device, or with "batch" split among them. Each process must pass the whole value."""
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), "batch"), PartitionSpec(*axes))
+
+    def put(x: Any) -> jax.Array:
+        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+            return jax.random.wrap_key_data(put(jax.random.key_data(x)), impl=jax.random.key_impl(x))
+        return jax.make_array_from_process_local_data(sharding, np.array(x), x.shape)
+
+    return jax.tree.map(put, tree)
+
+
+def start(model: nnx.Module, tx: optax.GradientTransformation) -> tuple[Any, State]:
+    """The model's graph, and the state before the first step."""
+    graph, params, stats = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
+    return graph, place(State(params, stats, jax.jit(tx.init)(params)))
 
 
 def make_step(graph: Any, tx: optax.GradientTransformation) -> Any:
-    def loss_of(params: Any, stats: Any, images: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+    def loss_of(params: Any, stats: Any, inputs: jax.Array, labels: jax.Array, teacher: Teacher | None) -> Any:
         model = nnx.merge(graph, params, stats, copy=True)
-        loss = optax.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
-        return loss, nnx.state(model, nnx.Not(nnx.Param))
+        logits = model(inputs)
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        if teacher is not None:
+            taught = distillation_loss(logits, teacher(inputs), TEMPERATURE)
+            loss = TEACHERS_SHARE * taught + (1 - TEACHERS_SHARE) * loss
+        return loss.mean(), nnx.state(model, nnx.Not(nnx.Param))
 
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-    def step(params: Any, stats: Any, opt_state: Any, images: jax.Array, labels: jax.Array) -> tuple[Any, ...]:
-        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, stats, images, labels)
+    def step(
+        params: Any, stats: Any, opt_state: Any, inputs: jax.Array, labels: jax.Array, teacher: Teacher | None = None
+    ) -> tuple[Any, ...]:
+        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, stats, inputs, labels, teacher)
         updates, opt_state = tx.update(grads, opt_state, params)
         return optax.apply_updates(params, updates), stats, opt_state, loss
 
     return step
 
 
-@nnx.jit
-def _logits(model: Any, images: np.ndarray) -> jax.Array:
-    return model(images)
+def fit(
+    graph: Any,
+    state: State,
+    tx: optax.GradientTransformation,
+    batch: Callable[[int], tuple[np.ndarray, np.ndarray]],
+    steps: range,
+    augment: Augment | None = None,
+    teacher: Teacher | None = None,
+    seed: int = 0,
+) -> Iterator[tuple[State, jax.Array]]:
+    """Yields the state and the loss after each step. The next step reuses that state's memory.
 
+    `batch(step)` gives inputs and labels. It and `augment` depend on the step alone, so a run can resume exactly.
+    """
+    train_step, teacher, earlier = make_step(graph, tx), place(teacher), None
 
-def predict(model: Callable[[np.ndarray], jax.Array], images: np.ndarray) -> np.ndarray:
-    """The classes that an NNX model in evaluation mode, or a frozen one, gives."""
-    run = functools.partial(_logits, model) if isinstance(model, nnx.Module) else model
-    return np.concatenate([np.argmax(run(images[i : i + 250]), -1) for i in range(0, len(images), 250)])
+    @jax.jit
+    def augmented(step: int, inputs: jax.Array) -> jax.Array:
+        return augment(jax.random.fold_in(jax.random.key(seed), step), inputs) if augment else inputs
 
-
-def accuracy(model: Any, split: Split) -> float:
-    return float(np.mean(predict(model, split.images) == split.labels))
-
-
-@functools.lru_cache(2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)
-
-
-def _rows(settings: _run.Settings, count: int, step: int) -> np.ndarray:
-    """A batch depends on its step alone, so a resumed run sees the same data."""
-    epochs, places = np.divmod(step * settings.batch_size + np.arange(settings.batch_size), count)
-    return np.concatenate(
-        [_shuffled(count, settings.seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
-    )
-
-
-def _place(tree: Any, sharding: NamedSharding) -> Any:
-    """Every process holds the whole value, and hands its own devices their part."""
-    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, np.asarray(x), x.shape), tree)
-
-
-def _for_evaluation(graph: Any, params: Any, stats: Any) -> Any:
-    model = nnx.merge(graph, *jax.device_put(jax.device_get((params, stats))))
-    model.eval()
-    return model
-
-
-def _with_fresh_statistics(model: Any, data: Dataset) -> Any:
-    images = hold_out(data.train, 5000)[1].images
-    bnn.reestimate_batch_stats(model, np.array_split(images, -(-len(images) // 500)))
-    return model
-
-
-def train(settings: _run.Settings, data: Dataset, folder: Path) -> Any:
-    """Trains on every device, from the last checkpoint in `folder` if there is one, and returns the model."""
-    if settings.batch_size % jax.device_count():
-        raise ValueError(
-            f"--batch-size must be a multiple of the {jax.device_count()} devices, not {settings.batch_size}."
-        )
-    settings.claim(folder)
-    training, validation = hold_out(data.train, min(max(len(data.train.labels) // 10, 1), 5000))
-    mesh = Mesh(np.array(jax.devices()), "batch")
-    everywhere, by_example = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
-
-    graph, params, stats = nnx.split(_run.build_model(settings, data), nnx.Param, ...)  # type: ignore[misc]
-    tx = make_optimizer(settings.learning_rate, settings.steps)
-    params, stats, opt_state = _place((params, stats, jax.jit(tx.init)(params)), everywhere)
-    train_step, measure, leader = make_step(graph, tx), jax.jit(bo.metrics), jax.process_index() == 0
-
-    with _run.checkpoints(folder) as manager:
-        start = manager.latest_step() or 0
-        if start:
-            params, stats, opt_state = _run.restore(manager, params=params, stats=stats, opt_state=opt_state)
-        losses = []
-        with tqdm(range(start, settings.steps), initial=start, total=settings.steps, disable=not leader) as progress:
-            for step in progress:
-                rows = _rows(settings, len(training.labels), step)
-                batch = _place((training.images[rows], training.labels[rows]), by_example)
-                params, stats, opt_state, loss = train_step(params, stats, opt_state, *batch)
-                losses.append(loss)
-                if len(losses) > 1:  # One step in flight hides the host's work. More can stall collectives.
-                    losses[-2].block_until_ready()
-                if (step + 1) * REPORTS // settings.steps == step * REPORTS // settings.steps:
-                    continue
-                report, losses = {"loss": np.mean(jax.device_get(losses))}, []
-                if not np.isfinite(report["loss"]):
-                    raise FloatingPointError(f"The loss is not finite at step {step + 1}. Set a low --learning-rate.")
-                report["validation_accuracy"] = accuracy(_for_evaluation(graph, params, stats), validation)
-                progress.set_postfix({name: f"{value:.3f}" for name, value in report.items()})
-                report |= jax.device_get(measure(params, opt_state))
-                if leader:
-                    _run.log(folder, step + 1, report)
-                _run.save(manager, step + 1, params=params, stats=stats, opt_state=opt_state)
-    return _with_fresh_statistics(_for_evaluation(graph, params, stats), data)
-
-
-def trained_model(settings: _run.Settings, data: Dataset, folder: Path) -> tuple[Any, int]:
-    """The model of the last checkpoint, and its step."""
-    if data.checksum() != settings.data_checksum:
-        raise ValueError(f"The data is not what {folder} was trained on. Pass the original as --data.")
-    graph, params, stats = nnx.split(_run.build_model(settings, data), nnx.Param, ...)  # type: ignore[misc]
-    with _run.checkpoints(folder) as manager:
-        if (step := manager.latest_step()) is None:
-            raise FileNotFoundError(f"{folder} has no checkpoint yet. Run its `bamsprod train` command again.")
-        params, stats = _run.restore(manager, params=params, stats=stats)
-    return _with_fresh_statistics(_for_evaluation(graph, params, stats), data), step
+    for step in steps:
+        inputs, labels = place(batch(step), "batch")
+        *parts, loss = train_step(*state, augmented(step, inputs) if augment else inputs, labels, teacher)
+        jax.block_until_ready(earlier)  # One step in flight hides the host's work. More can stall collectives.
+        state, earlier = State(*parts), loss
+        yield state, loss

@@ -87,25 +87,17 @@ def bireal(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
-class Classifier(nnx.Module):
-    """Takes images in the units of the data file, so that an exported model needs no preprocessing."""
-
-    def __init__(self, body: nnx.Module, centre: float, spread: float):
-        self.body, self.centre, self.spread = body, centre, spread
-
-    def __call__(self, images: jax.Array) -> jax.Array:
-        return self.body((images - self.centre) / self.spread)  # type: ignore[operator]
-
-
 class Recipe(NamedTuple):
     build: Callable[[Shape, int, nnx.Rngs], nnx.Module]
     steps: int
     batch_size: int
+    needs_images: bool = False
+    augment: tuple[str, ...] = ()
 
 
 RECIPES = {
     "small": Recipe(functools.partial(mlp, widths=(256, 256)), 2500, 64),
     "mlp": Recipe(functools.partial(mlp, widths=(1024, 1024)), 5000, 256),
-    "conv": Recipe(conv, 8000, 64),
-    "bireal": Recipe(bireal, 4000, 64),
+    "conv": Recipe(conv, 8000, 64, needs_images=True),
+    "bireal": Recipe(bireal, 4000, 64, needs_images=True),
 }

@@ -1,19 +1,22 @@
-"""A run's folder: its settings, checkpoints and log."""
+"""A run's folder: who may write in it, its settings and its log."""
 
+import contextlib
 import dataclasses
 import json
-import math
-import textwrap
+import os
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
+import filelock
 import numpy as np
-import orbax.checkpoint as ocp
-from flax import nnx
 
-from bamsprod_optax.training._data import Dataset
-from bamsprod_optax.training._recipes import RECIPES, Classifier
+from bamsprod_optax.training._recipes import RECIPES
+
+VERSION = 3
+_WRITTEN = "checkpoints", "metrics.jsonl", "training.png"
+_LOCK = ".bamsprod.lock"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,10 +30,18 @@ class Settings:
     batch_size: int
     learning_rate: float | None  # `bamsprod`'s, or None for `auto_muon`
     seed: int
+    model: str | None = None
+    in_float: bool = False
+    augment: tuple[str, ...] = ()
+    teacher_checksum: int | None = None
+    version: int = dataclasses.field(default=2, compare=False)  # Versions 1 and 2 did not store it.
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "augment", tuple(self.augment))
         if self.recipe not in RECIPES:
             raise ValueError(f"there is no recipe {self.recipe!r}")
+        if self.version > VERSION:
+            raise ValueError(f"its version is {self.version}")
 
     @classmethod
     def read(cls, folder: Path) -> "Settings":
@@ -40,66 +51,47 @@ class Settings:
         try:
             return cls(**json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
-            raise ValueError(f"{path} is damaged or from a newer release ({error}). Restore it, or upgrade.") from error
-
-    def claim(self, folder: Path) -> None:
-        """Starts a run in `folder`, or checks that the one there is the same."""
-        if not (folder / "settings.json").exists():
-            if jax.process_index() == 0:
-                folder.mkdir(parents=True, exist_ok=True)
-                _replace(folder / "settings.json", json.dumps(dataclasses.asdict(self), indent=2) + "\n")
-        elif (saved := self.read(folder)) != self:
-            name = next(name for name, value in vars(self).items() if name != "data" and value != vars(saved)[name])
             raise ValueError(
-                f"{folder} holds a run whose {name} is {vars(saved)[name]}, not {vars(self)[name]}. "
-                "Repeat its settings to resume it, or choose another --out."
-            )
+                f"{path} is damaged, another program's or from a newer release ({error}). "
+                "Restore it, use another folder, or upgrade."
+            ) from error
+
+    def write(self, folder: Path) -> None:
+        replace(folder / "settings.json", (json.dumps(vars(self), indent=2) + "\n").encode())
+
+    def difference(self, other: "Settings") -> str | None:
+        for field in dataclasses.fields(self):
+            if field.compare and (ours := vars(self)[field.name]) != (theirs := vars(other)[field.name]):
+                return f"whose {field.name} is {ours}, not {theirs}"
+        return None
 
 
-def build_model(settings: Settings, data: Dataset) -> Classifier:
-    images = data.train.images
-    # A power of two, and a centre on a coarse grid, keep sums of whole pixel values exact in any order.
-    spread = 2.0 ** round(math.log2(images.std(dtype=np.float64) or 1))
-    centre = round(8 * images.mean(dtype=np.float64) / spread) * spread / 8
-    return Classifier(
-        RECIPES[settings.recipe].build(images.shape[1:], data.classes, nnx.Rngs(settings.seed)), centre, spread
-    )
-
-
-def checkpoints(folder: Path) -> ocp.CheckpointManager:
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
-    return ocp.CheckpointManager((folder / "checkpoints").resolve(), options=options)
-
-
-def save(manager: ocp.CheckpointManager, step: int, **trees: Any) -> None:
-    """Each tree is stored flat, by path, which does not depend on how a release of Flax boxes variables."""
-    manager.save(
-        step, args=ocp.args.Composite(**{name: ocp.args.StandardSave(_flat(tree)) for name, tree in trees.items()})
-    )
-
-
-def restore(manager: ocp.CheckpointManager, **trees: Any) -> list[Any]:
-    targets = {name: _flat(tree) for name, tree in trees.items()}
-    items = {name: ocp.args.StandardRestore(target) for name, target in targets.items()}
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Keeps other trainers out. The system releases the lock when its process dies."""
+    if (folder / "settings.json").exists():
+        Settings.read(folder)
+    elif taken := [name for name in _WRITTEN if os.path.lexists(folder / name)]:
+        raise FileExistsError(
+            f"{folder} holds no run, but has {' and '.join(taken)}, which a run would overwrite. Choose another --out."
+        )
+    created = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
     try:
-        saved = manager.restore(manager.latest_step(), args=ocp.args.Composite(**items))
-    except Exception as error:  # Orbax raises the base class for a short file.
-        cause = textwrap.shorten(str(error.__cause__ or error), 200)
-        raise ValueError(
-            f"The checkpoint in {manager.directory} is damaged or incomplete ({cause}). "
-            "Copy the run again, or train afresh with another --out."
-        ) from error
-    return [
-        jax.tree.unflatten(jax.tree.structure(tree), [saved[name][key] for key in targets[name]])
-        for name, tree in trees.items()
-    ]
-
-
-def _flat(tree: Any) -> dict[str, Any]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise OSError(f"Another trainer is using {folder}. Wait for it, stop it, or choose another --out.") from None
+    try:
+        with lock:
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):  # While it is held, so that no other trainer's lock is removed.
+                    (folder / _LOCK).unlink()
+    finally:
+        with contextlib.suppress(OSError):  # A run that never began leaves nothing.
+            for path in created:
+                path.rmdir()
 
 
 def read_log(folder: Path) -> list[dict[str, Any]]:
@@ -115,10 +107,15 @@ def log(folder: Path, step: int, values: dict[str, Any]) -> None:
     # JSON has no NaN.
     record = {"step": step} | {name: float(value) if np.isfinite(value) else None for name, value in values.items()}
     records = [*(earlier for earlier in read_log(folder) if earlier["step"] < step), record]
-    _replace(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in records))
+    replace(folder / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in records).encode())
 
 
-def _replace(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(text)
-    partial.replace(path)
+def replace(path: Path, data: bytes) -> None:
+    """Whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as scratch:
+        with Path(scratch, "file").open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        Path(scratch, "file").replace(path)

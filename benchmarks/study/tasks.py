@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from flax import nnx
 
-from bamsprod_optax.training._data import hold_out, load_data
+from bamsprod_optax.training._data.examples import hold_out
+from bamsprod_optax.training._data.load import load_data
 from benchmarks.study import models
 
 Examples = tuple[np.ndarray, np.ndarray]
@@ -18,7 +19,7 @@ Examples = tuple[np.ndarray, np.ndarray]
 def fashion() -> tuple[Examples, Examples, Examples]:
     data = load_data("fashion-mnist")
     train, validation = hold_out(data.train, 10_000)
-    return tuple((np.float32(split.images / 127.5 - 1), split.labels) for split in (train, validation, data.test))
+    return tuple((np.float32(split.inputs / 127.5 - 1), split.labels) for split in (train, validation, data.test))
 
 
 @functools.cache

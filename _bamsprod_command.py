@@ -1,0 +1,23 @@
+"""Starts the `bamsprod` command. It lies outside the package, so that Ctrl-C is quiet during the slow import."""
+
+import os
+import signal
+
+
+def _interrupted(number: int, frame: object) -> None:
+    # Files are replaced atomically, so stopping at once is safe. An exception can be lost in a callback of JAX.
+    os.write(2, b"\nbamsprod: interrupted. The same `train` command resumes from the last checkpoint.\n")
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def main() -> None:
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupted)
+    from bamsprod_optax._checks import optional_import
+
+    try:
+        cli = optional_import("bamsprod_optax.training._cli", "train")
+    except ModuleNotFoundError as error:
+        raise SystemExit(f"bamsprod: {error}") from error
+    cli.main()

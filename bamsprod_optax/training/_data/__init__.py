@@ -1,0 +1,1 @@
+"""Reads data as people keep it: one module per format, and `load.py` to choose among them."""
