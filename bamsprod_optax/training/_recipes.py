@@ -1,6 +1,7 @@
 """The models that the command line trains."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -87,6 +88,21 @@ def bireal(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
+def deep(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
+    """1-bit except the first and the last layer. It has no max-pooling, whose gradient is slow on a CPU."""
+    widths, features = (32, 32, 32, 64, 64, 64, 128, 128), math.ceil(shape[0] / 8) * math.ceil(shape[1] / 8) * 128
+    return nnx.Sequential(
+        nnx.Conv(shape[2], 32, (4, 4), 2, use_bias=False, rngs=rngs),
+        Norm(32, rngs=rngs),
+        *(Residual(inputs, outputs, rngs) for inputs, outputs in itertools.pairwise(widths)),
+        _flatten,
+        bnn.BinaryLinear(features, 256, use_bias=False, input_quantizer=bnn.RSign(features), rngs=rngs),
+        Norm(256, rngs=rngs),
+        bnn.RPReLU(256),
+        nnx.Linear(256, classes, rngs=rngs),
+    )
+
+
 class Recipe(NamedTuple):
     build: Callable[[Shape, int, nnx.Rngs], nnx.Module]
     steps: int
@@ -100,4 +116,5 @@ RECIPES = {
     "mlp": Recipe(functools.partial(mlp, widths=(1024, 1024)), 5000, 256),
     "conv": Recipe(conv, 8000, 64, needs_images=True),
     "bireal": Recipe(bireal, 4000, 64, needs_images=True),
+    "deep": Recipe(deep, 20000, 64, needs_images=True, augment=("flip", "shift")),
 }

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training import _augment, _checkpoints, _classifier, _loop, _plot, _report, _run, _trained
+from bamsprod_optax.training import _augment, _checkpoints, _classifier, _heap, _loop, _plot, _report, _run, _trained
 from bamsprod_optax.training._classifier import Description
 from bamsprod_optax.training._data import load, units
 from bamsprod_optax.training._data.examples import Split, Wanted, held_rows
@@ -185,9 +185,12 @@ def _train_in(folder: Path, args: argparse.Namespace) -> None:
     model: nnx.Module = _classifier.builder(description, args.model, folder)(settings.seed)
     if leader:
         _report.print_data(args.data, data, description)
+        if settings.augment:
+            print(f"Augmenting with {', '.join(settings.augment)}")
         _run.read_log(folder)  # A damaged one is better named now than at the first report.
         if not (folder / "settings.json").exists():
             settings.write(folder)
+    _heap.keep_freed_memory()  # Not before the data is read, whose temporary copies must go back to the system.
     model = _fit(model, description, settings, data, teacher, folder, checkpoint)
     if leader:
         if records := _run.read_log(folder):
