@@ -1,7 +1,9 @@
 """Starts the `bamsprod` command. It lies outside the package, so that Ctrl-C is quiet during the slow import."""
 
+import io
 import os
 import signal
+import sys
 
 
 def _interrupted(number: int, frame: object) -> None:
@@ -14,6 +16,8 @@ def _interrupted(number: int, frame: object) -> None:
 def main() -> None:
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, _interrupted)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Class names may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     from bamsprod_optax._checks import optional_import
 
     try:

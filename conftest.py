@@ -1,15 +1,20 @@
 """Set-up for the tests and the docstrings' examples."""
 
 import itertools
+import os
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
 
+# Exact sums and thresholds depend on the machine code, and the rest of these run for longer than they compile.
+OPTIMISED = "freeze", "fast_paths", "generated", "packed_array", "stored_models", "check", "optimizer_maths", "docs"
+
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="run every fifth case of each test, from its first")
+    parser.addoption("--quick-compile", action="store_true", help="optimise machine code only where it is under test")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -21,6 +26,20 @@ def pytest_collection_modifyitems(config, items):
     dropped = [case for cases in sampled for index, case in enumerate(cases) if index % 5]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compile(request):
+    if request.config.getoption("quick_compile"):
+        quick = request.path.stem.removeprefix("test_") not in OPTIMISED
+        jax.config.update("jax_disable_most_optimizations", quick)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # For the processes that tests start.
+
+
+@pytest.fixture
+def few_devices(monkeypatch):
+    """Two of the eight, for the trainer: it shards as it does on eight, in less time."""
+    monkeypatch.setattr(jax, "devices", lambda *backend, devices=jax.devices: devices(*backend)[:2])
 
 
 @pytest.fixture(autouse=True)

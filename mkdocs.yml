@@ -10,6 +10,7 @@ nav:
   - Optax recipes: optax.md
   - Flax layers: layers.md
   - The trainer: trainer.md
+  - Your data: data.md
   - Diagnosis: diagnosis.md
   - Packed weights: packing.md
   - Deployment: deployment.md

@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from bamsprod_optax.training._data.load import load_data
 from benchmarks._machine import RESULTS, describe
@@ -17,7 +18,12 @@ from benchmarks._timing import record
 from benchmarks.recipes import COMMAND
 
 COPIES = 10
-FORMS = {"uint8 .npz": ("uint8", ".npz"), "float32 .npz": ("float32", ".npz"), ".csv": ("float32", ".csv")}
+FORMS = {
+    "uint8 .npz": ("uint8", ".npz"),
+    "float32 .npz": ("float32", ".npz"),
+    ".csv": ("float32", ".csv"),
+    "PNG folder": ("uint8", ""),
+}
 
 
 def write(path: Path, dtype: str) -> int:
@@ -25,6 +31,12 @@ def write(path: Path, dtype: str) -> int:
     images, labels = map(np.concatenate, zip(*load_data("fashion-mnist")[:2], strict=True))
     if path.suffix == ".npz":
         np.savez(path, images=np.concatenate([images.astype(dtype)] * COPIES), labels=np.tile(labels, COPIES))
+    elif not path.suffix:
+        for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+            (first := path / str(label) / f"{index}.png").parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image[..., 0]).save(first)
+            for copy in range(1, COPIES):
+                first.with_stem(f"{index}-{copy}").hardlink_to(first)
     else:
         rows = np.column_stack([labels, images.reshape(len(images), -1)])
         text = "".join(",".join(map(str, row.tolist())) + "\n" for row in rows)

@@ -49,9 +49,9 @@ def test_every_form_gives_the_same_pixels(tmp_path, name, picture, options, tole
 def test_the_usual_size_is_upright_and_bounded_and_colour_is_kept(tmp_path):
     Image.new("RGB", (300, 400), "red").save(tmp_path / "phone.jpg", exif=turned(6))
     write(tmp_path, "small.png")
-    images = pictures.read([tmp_path / name for name in ("phone.jpg", "phone.jpg", "small.png")])
+    images = pictures.read([tmp_path / name for name in ("small.png", "phone.jpg", "phone.jpg")])
     assert images.shape == (3, 48, 64, 3)
-    assert_close(images[0, 0, 0], np.array([255, 0, 0]), 2)
+    assert_close(images[:2, -1, -1], np.array([[RAMP[-1, -1]] * 3, [255, 0, 0]]), 2)
 
 
 def test_classes_come_from_folders_and_stray_files_are_passed_over(tmp_path, capsys):
@@ -105,4 +105,4 @@ def test_a_link_back_up_is_named(tmp_path):
 def test_pictures_past_the_limit_are_refused_unread(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "free", lambda: 5e9)
     with pytest.raises(ValueError, match=r"limit here is 2\.0 GB.*--size"):
-        pictures.read([tmp_path / "absent.png"] * 1000, (1000, 1000))
+        pictures.read(["absent.png"] * 3000, (1000, 1000))

@@ -37,6 +37,8 @@ class Net(nnx.Module):
         return self.last(self.dropout(residuals(self.first(x), self.blocks)))
 """
 
+pytestmark = pytest.mark.usefixtures("few_devices")
+
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
@@ -127,6 +129,7 @@ def test_pictures_and_other_data_meet_a_model_that_was_trained_on_arrays(capsys)
         run_tiny("evaluate", STORED, "--data", "other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".stablehlo", ".onnx"])
 def test_the_other_formats_hold_the_description_and_still_run(suffix):
     runtime = pytest.importorskip("onnxruntime") if suffix == ".onnx" else None

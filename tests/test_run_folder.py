@@ -13,6 +13,8 @@ from bamsprod_optax.training import _checkpoints, _run, _train
 from tests.helpers import COMMAND, FIXTURES, run, start
 from tests.test_stored import run_tiny, train_tiny
 
+pytestmark = pytest.mark.usefixtures("few_devices")
+
 
 @pytest.fixture
 def folder(tmp_path):
@@ -85,6 +87,7 @@ def test_a_checkpoint_that_is_not_the_runs_is_neither_exported_nor_resumed(folde
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_one_trainer_at_a_time_and_no_lock_outlives_it(tmp_path, number):
     process = start(*COMMAND, "train", "--steps", 10**9, "--out", tmp_path)

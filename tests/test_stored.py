@@ -28,6 +28,7 @@ OPTIMIZERS = {
     "anytime": bo.auto_muon(),
 }
 
+pytestmark = pytest.mark.usefixtures("few_devices")
 runs = pytest.mark.parametrize("version", ["v1", "v3", "v4"])
 
 

@@ -23,6 +23,7 @@ def table(tmp_path, text, **wanted):
         *(CLEAN.replace(",", separator) for separator in (";", "\t", "|", ", ")),
         *(CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", "\n,,\n", ",\n")),
         "\ufeff" + CLEAN,
+        CLEAN.replace("kind", "KIND"),
         "\n;;\n" + CLEAN.replace(",", ";").rstrip(),
         '"mass","kind","length"\n"1.5","café","2e3"\n"-2","tea","4"\n',
         ",mass,kind,length\n0,1.5,café,2e3\n1,-2,tea,4\n",
@@ -64,6 +65,12 @@ def test_choosing_columns(tmp_path, capsys):
         table(tmp_path, CLEAN, label=None)
     table(tmp_path, "Id,kind\n" + "".join(f"{row},{row // 5}\n" for row in range(10)))
     assert "'Id' counts the rows" in capsys.readouterr().err
+
+
+def test_a_dot_that_may_mark_thousands_is_named(tmp_path, capsys):
+    table(tmp_path, "price;mass;kind\n950;0.125;a\n1.250;2;b\n")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "'1.250' in column 'price'" in line
 
 
 def test_a_table_past_the_limit_is_refused_from_its_first_rows(tmp_path, monkeypatch):

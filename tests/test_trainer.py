@@ -1,6 +1,8 @@
 """The command line. In this process it trains on 8 simulated devices."""
 
+import platform
 import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -12,8 +14,9 @@ from flax import nnx
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training import _run, _train, _trained
 from bamsprod_optax.training._recipes import RECIPES
-from tests.helpers import COMMAND, assert_close, assert_equal, finish, normal, run, start
+from tests.helpers import COMMAND, FIXTURES, assert_close, assert_equal, finish, normal, run, start
 from tests.models import call
+from tests.test_stored import run_tiny
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +29,7 @@ def weights(folder):
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
+def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, few_devices):
     rows, arguments = _train._rows, ("train", "--steps", 40, "--augment", "erase", "--out")
 
     def interrupt(settings, count, step):
@@ -50,9 +53,19 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys):
         run("train", "--steps", 41, "--out", tmp_path / "parts")
 
 
-def test_a_learning_rate_selects_bamsprod(tmp_path):
+def test_a_learning_rate_selects_bamsprod(tmp_path, few_devices):
     run("train", "--steps", 2, "--learning-rate", 0.02, "--out", tmp_path)
     assert any(key.endswith("band_lower") for key in _run.read_log(tmp_path)[0])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_training_reuses_freed_memory(tmp_path, few_devices):
+    run_tiny("train", "--out", shutil.copytree(FIXTURES / "v4" / "run", tmp_path / "run"))
+    resource, faults = pytest.importorskip("resource"), []
+    for _ in range(3):
+        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+        bytearray(10**8)
+    assert faults[2] - faults[1] < 20
 
 
 @pytest.mark.slow
@@ -79,7 +92,7 @@ def test_devices_and_processes_agree_with_one_device(tmp_path):
 
 @pytest.mark.skipif(not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist")
 @pytest.mark.slow
-def test_a_saved_model_predicts_all_10000_images_alike_in_a_new_process(tmp_path):
+def test_a_saved_model_predicts_all_10000_images_alike_in_a_new_process(tmp_path, few_devices):
     file = tmp_path / "model.safetensors"
     run("train", "--data", "fashion-mnist", "--steps", 60, "--out", tmp_path)
     run("export", tmp_path, file)
@@ -88,7 +101,7 @@ def test_a_saved_model_predicts_all_10000_images_alike_in_a_new_process(tmp_path
     assert float(re.search(r"Test accuracy: (.*)%", output)[1]) > 65
 
 
-@pytest.mark.parametrize("name", ["conv", "bireal"])
+@pytest.mark.parametrize("name", ["conv", "deep"])  # `deep` holds `bireal`'s blocks.
 @pytest.mark.slow
 def test_recipes_take_odd_colour_images_and_freeze(name):
     model, x = RECIPES[name].build((9, 7, 3), 4, nnx.Rngs(0)), np.round(normal(0, 3, 9, 7, 3))

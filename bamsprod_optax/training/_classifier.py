@@ -116,6 +116,7 @@ def builder(description: Description, flag: str | None, source: object) -> Calla
         body = make_body(shape, outputs, nnx.Rngs(seed))
         if not isinstance(body, nnx.Module):
             raise TypeError(f"it returned {type(body).__name__}")
+        nnx.update(body, jax.tree.map(jnp.asarray, nnx.state(body)))  # A variable may hold a Python number.
         if description.in_float:
             _to_float(body)
         return Classifier(body, description.units)

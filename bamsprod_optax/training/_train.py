@@ -17,7 +17,7 @@ import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training import _augment, _checkpoints, _classifier, _heap, _loop, _plot, _report, _run, _trained
 from bamsprod_optax.training._classifier import Description
-from bamsprod_optax.training._data import load, units
+from bamsprod_optax.training._data import load, table, units
 from bamsprod_optax.training._data.examples import Split, Wanted, held_rows
 from bamsprod_optax.training._recipes import RECIPES
 from bamsprod_optax.training._run import Settings
@@ -171,9 +171,10 @@ def _fit(
 
 def _train_in(folder: Path, args: argparse.Namespace) -> None:
     data = load.load_data(args.data, Wanted(args.label, tuple(args.ignore), None, args.size or ()))
-    for flag, given, applies in (("--size", args.size, data.pictures), ("--ignore", args.ignore, args.label)):
-        if given and not applies:
-            raise ValueError(f"{flag} does not apply to {args.data}. Leave it out.")
+    is_csv = Path(args.data).suffix.lower() in table.SUFFIXES
+    for flag, applies in (("size", data.pictures), ("label", is_csv), ("ignore", is_csv)):
+        if vars(args)[flag] and not applies:
+            raise ValueError(f"--{flag} does not apply to {args.data}. Leave it out.")
     teacher, leader = _teacher(args, data), jax.process_index() == 0
     settings = _settings(args, data, teacher, folder)
     if settings.batch_size % jax.device_count():

@@ -30,7 +30,7 @@ def describe(settings: Settings, data: Dataset, label: str | None = None) -> Des
     shape = data.train.inputs.shape[1:]
     levels = None if len(shape) == 1 else (0.0, 255.0) if data.pictures else units.black_and_white(measured)
     built = settings.recipe, settings.model, settings.in_float
-    return Description(*built, data.classes, shape, data.columns, label if data.columns else None, measured, levels)
+    return Description(*built, data.classes, shape, data.columns, label, measured, levels)
 
 
 def stored_description(checkpoint: _checkpoints.Checkpoint | None) -> Description | None:

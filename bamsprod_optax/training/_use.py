@@ -106,17 +106,17 @@ def _read_file(path: Path, description: Description) -> tuple[list[str], np.ndar
 def _examples(paths: list[Path], description: Description) -> Iterator[tuple[list[str], np.ndarray]]:
     """In order. Pictures that follow each other share a batch."""
 
-    def is_picture(path: Path) -> bool:
-        return path.suffix.lower() not in (*table.SUFFIXES, ".npy", ".npz")
+    def is_picture(path: str) -> bool:
+        return Path(path).suffix.lower() not in (*table.SUFFIXES, ".npy", ".npz")
 
-    files = [file for path in paths for file in (folders.pictures_in(path) if path.is_dir() else [path])]
+    files = [file for path in paths for file in (folders.pictures_in(path) if path.is_dir() else [str(path)])]
     for are_pictures, group in itertools.groupby(files, is_picture):
         while batch := list(itertools.islice(group, _PICTURES_AT_ONCE if are_pictures else 1)):
             if are_pictures:
                 images = pictures.read(batch, description.wanted.shape)
-                yield list(map(str, batch)), _from_pictures(images, description, batch[0])
+                yield batch, _from_pictures(images, description, batch[0])
             else:
-                yield _read_file(batch[0], description)
+                yield _read_file(Path(batch[0]), description)
 
 
 def predict(args: argparse.Namespace) -> None:

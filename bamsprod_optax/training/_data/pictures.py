@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -14,12 +13,12 @@ from bamsprod_optax.training._data.examples import Shape
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
 LONGEST_SIDE = 64  # unless `--size` says otherwise
 _FORMATS = "PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF"  # Whatever its suffix, no file reaches another decoder.
-_SURVEYED = 1000
+_SURVEYED, _MOST_NAMED = 1000, 10
 
 Result = TypeVar("Result")
 
 
-def _opened(path: Path, read: Callable[[Image.Image], Result]) -> Result:
+def _opened(path: str, read: Callable[[Image.Image], Result]) -> Result:
     try:
         with Image.open(path, formats=_FORMATS) as image:
             return read(image)
@@ -32,14 +31,14 @@ def _upright_size(image: Image.Image) -> tuple[int, int]:
     return image.size if turned else image.size[::-1]
 
 
-def _usual_size(paths: Sequence[Path]) -> Shape:
+def _usual_size(paths: Sequence[str]) -> Shape:
     sizes = [_opened(path, _upright_size) for path in paths[:: -(-len(paths) // _SURVEYED)]]
     usual = [statistics.median_low(sides) for sides in zip(*sizes, strict=True)]
     return tuple(max(round(side * min(LONGEST_SIDE / max(usual), 1)), 1) for side in usual)
 
 
-def _pixels(image: Image.Image, shape: Shape) -> np.ndarray:
-    image.draft(None, (4 * max(shape[:2]),) * 2)  # A large JPEG decodes much faster at a fraction of its size.
+def _resized(image: Image.Image, height: int, width: int) -> Image.Image:
+    image.draft(None, (4 * max(height, width),) * 2)  # A large JPEG decodes much faster at a fraction of its size.
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # `convert` would clip it.
         image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
@@ -47,26 +46,34 @@ def _pixels(image: Image.Image, shape: Shape) -> np.ndarray:
         raise ValueError("32-bit pixels have no standard range")
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if shape[2] == 1 else "RGB").resize((shape[1], shape[0]), Image.Resampling.BILINEAR)
-    return np.asarray(image).reshape(shape)
+    return image.convert("RGB").resize((width, height), Image.Resampling.BILINEAR)
 
 
-def read(paths: Sequence[Path], shape: Shape = ()) -> np.ndarray:
+def read(paths: Sequence[str], shape: Shape = ()) -> np.ndarray:
     """What `shape` leaves open is chosen: the usual size, and one channel if no picture has colour."""
-    height, width, channels = (*(shape or _usual_size(paths)), 3)[:3]
+    height, width, channels = (*(shape or _usual_size(paths)), 1)[:3]
     if channels not in (1, 3):
         raise ValueError(f"The model takes {channels} channels, which picture files do not have. Pass an .npz file.")
-    cure = "Use fewer pictures, a smaller --size"
-    memory.check(len(paths) * height * width * channels, f"{len(paths):,} pictures of {height}x{width}", cure)
-    images, problems, grey = np.empty((len(paths), height, width, channels), np.uint8), [], len(shape) < 3
+
+    def room(channels: int) -> np.ndarray:
+        what, cure = f"{len(paths):,} pictures of {height}x{width}x{channels}", "Use fewer pictures, a smaller --size"
+        memory.check(len(paths) * height * width * channels, what, cure)
+        return np.empty((len(paths), height, width, channels), np.uint8)
+
+    images, problems = room(channels), []
     for row, path in enumerate(paths):
         try:
-            images[row] = _opened(path, lambda image: _pixels(image, images.shape[1:]))
+            image = _opened(path, lambda image: _resized(image, height, width))
         except ValueError as error:
             problems.append(str(error))
-            if len(problems) == 10:
+            if len(problems) == _MOST_NAMED:
                 break
-        grey = grey and bool((images[row] == images[row, ..., :1]).all())
+            continue
+        pixels = np.asarray(image)
+        if len(shape) < 3 and channels == 1 and (pixels != pixels[..., :1]).any():
+            earlier, images, channels = images[:row], room(3), 3
+            images[:row] = earlier
+        images[row] = pixels if channels == 3 else np.asarray(image.convert("L"))[..., None]
     if problems:
         raise ValueError("\n".join(problems))
-    return images[..., :1].copy() if grey else images
+    return images

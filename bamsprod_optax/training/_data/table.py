@@ -3,6 +3,7 @@
 import array
 import csv
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +15,7 @@ from bamsprod_optax.training._data import memory
 from bamsprod_optax.training._data.examples import Found, Names, Split, Wanted, some, warn
 
 SUFFIXES = {".csv", ".tsv", ".txt"}
-_TITLE = "The header must come first: delete any title above it."
+_TITLE = "If a title stands above the header, delete it."
 _NO_LABEL = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?"}
 
 
@@ -62,16 +63,24 @@ def _choose(path: Path, line: int, header: list[str], wanted: Wanted) -> Names:
 
 def _refuse_cell(where: str, columns: Names, cells: list[str]) -> ValueError:
     column, text = next((name, cell) for name, cell in zip(columns, cells, strict=True) if not _is_number(cell))
-    if text.strip() in _NO_LABEL:
-        cure = "Fill in the value or delete the row"
-    elif any(map(str.isdigit, text)):
-        cure = "Write it with a decimal point, and without units or thousands separators"
-    else:
-        cure = "Write each category as a column of 0 and 1"
     return ValueError(
-        f"{where}: column {column!r} holds {text!r}, which is not a finite number. "
-        f"{cure}, or train with --ignore {column!r}."
+        f"{where}: column {column!r} holds {text!r}, which is not a finite number. Fill each cell with a plain number "
+        "(a decimal point, no units or thousands separators), write categories as columns of 0 and 1, "
+        f"or train with --ignore {column!r}."
     )
+
+
+def _spelled_as_wanted(header: list[str], wanted: Wanted) -> list[str]:
+    """Letter case does not matter, unless the header itself needs it."""
+    header, names = [name.strip() for name in header], (wanted.label or "", *wanted.ignore, *(wanted.columns or ()))
+    missing = {name.casefold(): name for name in names if name not in header}
+    return [name if name in names else missing.get(name.casefold(), name) for name in header]
+
+
+def _warn_of_thousands(path: Path, column: str, cells: list[str]) -> None:
+    dotted = [cell for cell in cells if "." in cell]
+    if 0 < len(dotted) < len(cells) and all(re.fullmatch(r"\s*-?[1-9]\d{0,2}\.\d{3}\s*", cell) for cell in dotted):
+        warn(f"{path}: {dotted[0]!r} in column {column!r} is read as a decimal. If the dot marks thousands, remove it.")
 
 
 def read(path: Path, wanted: Wanted) -> Table:
@@ -79,7 +88,7 @@ def read(path: Path, wanted: Wanted) -> Table:
     first, header = next(rows, (0, []))
     if not (start := list(itertools.islice(rows, 100))):
         raise ValueError(f"{path} has no rows. It needs a header, and then one row for each example.")
-    header = [name.strip() for name in header]
+    header = _spelled_as_wanted(header, wanted)
     columns = _choose(path, first, header, wanted)
     count = path.stat().st_size / np.mean([len(",".join(row)) + 1 for _, row in start])
     memory.check(count * (4 * len(columns) + 40), path)
@@ -99,12 +108,16 @@ def read(path: Path, wanted: Wanted) -> Table:
             raise _refuse_cell(f"{path}, line {line}", columns, cells) from None
         if wanted.label:
             if (label := row[place_of[wanted.label]].strip()) in _NO_LABEL:
-                raise ValueError(f"{path}, line {line}: the label {label!r} means none. Fill it in or delete the row.")
+                raise ValueError(
+                    f"{path}, line {line}: the label {label!r} is no class. Give the row one, or delete it."
+                )
             labels.append(distinct.setdefault(label, label))
         lines.append(line)
     inputs = np.frombuffer(values, np.float32).reshape(len(lines), -1)
     if not (finite := np.isfinite(inputs).all(1)).all():
         raise _refuse_cell(f"{path}, line {lines[finite.argmin()]}", columns, list(map(str, inputs[finite.argmin()])))
+    for column, place in zip(columns, places, strict=True):
+        _warn_of_thousands(path, column, [row[place] for _, row in start])
     if not wanted.columns and "" in header[:last]:
         warn(f"{path}: column {header.index('') + 1} has no name, and is left out.")
     return Table(inputs, labels, columns, lines)
