@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from bamsprod_optax.training import _checkpoints, _run, _train
-from tests.helpers import COMMAND, FIXTURES, run, start
+from tests.helpers import FIXTURES, run, start
 from tests.test_stored import run_tiny, train_tiny
 
 pytestmark = pytest.mark.usefixtures("few_devices")
@@ -87,10 +87,16 @@ def test_a_checkpoint_that_is_not_the_runs_is_neither_exported_nor_resumed(folde
     assert contents(folder) == before
 
 
+def at_a_terminal(*arguments, first=""):
+    """A process that was started in the background ignores Ctrl-C, and so do its children."""
+    code = "import signal, sys, _bamsprod_command; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    return start("-c", f"{code}\n{first}\n_bamsprod_command.main()", *arguments)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_one_trainer_at_a_time_and_no_lock_outlives_it(tmp_path, number):
-    process = start(*COMMAND, "train", "--steps", 10**9, "--out", tmp_path)
+    process = at_a_terminal("train", "--steps", 10**9, "--out", tmp_path)
     try:
         while process.poll() is None and not (tmp_path / "settings.json").exists():
             time.sleep(0.05)
@@ -108,5 +114,5 @@ def test_one_trainer_at_a_time_and_no_lock_outlives_it(tmp_path, number):
 
 def test_ctrl_c_is_quiet_while_jax_is_imported():
     hook = "lambda event, args: event == 'import' and args[0] == 'jax' and signal.raise_signal(signal.SIGINT)"
-    process = start("-c", f"import signal, sys; sys.addaudithook({hook}); import _bamsprod_command as c; c.main()")
+    process = at_a_terminal(first=f"sys.addaudithook({hook})")
     assert process.communicate(timeout=60)[1].strip().startswith("bamsprod: interrupted")

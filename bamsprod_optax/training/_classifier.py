@@ -65,7 +65,7 @@ class Classifier(nnx.Module):
     """Takes inputs in the units of the data file, so that an exported model needs no preprocessing."""
 
     def __init__(self, body: nnx.Module, units: Units):
-        self.body, self.units = body, nnx.static(units)
+        self.body, self.units = body, units
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         low, high, centre, spread = (x[0] if len(x) == 1 else np.array([x], np.float32) for x in self.units[:4])
