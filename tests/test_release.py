@@ -10,6 +10,7 @@ import pytest
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax.training._cli import _parser
 from tests import signatures
 from tests.helpers import FIXTURES, assert_close, row, trajectory
 from tests.test_stored import GRADS, OPTIMIZERS, SAVED_AT
@@ -64,3 +65,11 @@ def test_pickled_layers_run():
     assert_close([model(x), bnn.freeze(model, x)(x), linen.apply(variables, x)], [y, y, linen_y], 1e-4)
     model.layers[-1].input_quantizer = bo.ste_sign  # The same values.
     assert_close(jax.jit(lambda model: model(x))(model), y, 1e-4)
+
+
+def test_every_abbreviated_flag_keeps_its_meaning():
+    released = [flag.split()[1].split("=")[0] for flag in PUBLIC["flags"] if flag.startswith("train --")]
+    for flag in set(released) - {"--help"}:
+        value = "mlp" if flag == "--recipe" else "4"
+        shortest = next(flag[:n] for n in range(3, 20) if sum(other.startswith(flag[:n]) for other in released) == 1)
+        assert _parser().parse_args(["train", shortest, value]) == _parser().parse_args(["train", flag, value])

@@ -50,6 +50,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add("--steps", type=_number(int, 1, 2**31), help="default: the recipe's")
     add("--batch-size", type=_number(int, 2), help="over all devices (default: the recipe's)")
     add("--learning-rate", type=_number(float, 0), help="use `bamsprod` at this rate, not `auto_muon`")
+    add("--l", dest="learning_rate", type=_number(float, 0), help=argparse.SUPPRESS)  # --label would make it ambiguous
     add("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
     add("--coordinator", metavar="HOST:PORT", help="process 0's address, to train on several processes")
     add("--processes", type=_number(int, 1), help="how many processes take part")
