@@ -21,16 +21,24 @@ def _cpu_seconds() -> float:
     return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
 
+def _last_report(folder: Path) -> dict:
+    return (read_log(folder) or [{"step": 0}])[-1]
+
+
 def measure(runs: Path, name: str) -> dict:
-    (recipe, flags), resumed = RUNS[name], (runs / name).exists()
-    before = _cpu_seconds()
-    found = trained(runs / name, recipe, "fashion-mnist", *(flag.format(runs=runs) for flag in flags.split()))
-    found["cpu_seconds"], last = (
-        round(_cpu_seconds() - before),
-        read_log(runs / name)[-1],
-    )
-    found |= {"resumed": resumed, "steps": last["step"], "validation": round(100 * last["validation_accuracy"], 2)}
-    return found if "--float" in flags else found | frozen(runs / name)
+    """The times cover the steps after `resumed_at`."""
+    (recipe, flags), folder = RUNS[name], runs / name
+    resumed_at, before = _last_report(folder)["step"], _cpu_seconds()
+    found = trained(folder, recipe, "fashion-mnist", *(flag.format(runs=runs) for flag in flags.split()))
+    last = _last_report(folder)
+    found |= {
+        "cpu_seconds": round(_cpu_seconds() - before),
+        "resumed_at": resumed_at,
+        "steps": last["step"],
+        "validation": round(100 * last["validation_accuracy"], 2),
+        "machine": describe(),
+    }
+    return found if "--float" in flags else found | frozen(folder)
 
 
 if __name__ == "__main__":
@@ -38,4 +46,4 @@ if __name__ == "__main__":
     parser.add_argument("--results", type=Path, default=RESULTS / "accuracy.json")
     parser.add_argument("--runs", type=Path, default=Path("runs/accuracy"), help="kept, so that a run can resume")
     args = parser.parse_args()
-    record(args.results, describe(), {name: functools.partial(measure, args.runs, name) for name in RUNS})
+    record(args.results, "named in each case", {name: functools.partial(measure, args.runs, name) for name in RUNS})
