@@ -143,8 +143,11 @@ def _fit(
             _trained.refresh_statistics(model, data)  # A run from before version 3 did not store them.
     steps, losses = range(checkpoint.step if checkpoint else 0, settings.steps), []
     results = _loop.fit(graph, state, tx, batch, steps, _augment.chain(settings.augment), teacher, settings.seed)
-    with tqdm(results, initial=steps.start, total=settings.steps, disable=not leader) as progress:
-        for done, (state, loss) in enumerate(progress, steps.start + 1):
+    # tqdm must not drive the steps. A disabled bar calls them from another line, XLA records call stacks in the
+    # program, and processes whose programs differ wait for each other forever.
+    with tqdm(initial=steps.start, total=settings.steps, disable=not leader) as progress:
+        for done, (state, loss) in enumerate(results, steps.start + 1):
+            progress.update()
             losses.append(loss)
             if done * REPORTS // settings.steps == (done - 1) * REPORTS // settings.steps:
                 continue
