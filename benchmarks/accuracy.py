@@ -14,6 +14,8 @@ from benchmarks.recipes import frozen, trained
 RUNS = {
     "deep-float": ("deep", "--float --steps 8000"),
     "deep": ("deep", "--teacher {runs}/deep-float"),
+    "voting-float": ("voting", "--float"),
+    "voting": ("voting", ""),
 }
 
 

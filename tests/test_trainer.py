@@ -101,12 +101,18 @@ def test_a_saved_model_predicts_all_10000_images_alike_in_a_new_process(tmp_path
     assert float(re.search(r"Test accuracy: (.*)%", output)[1]) > 65
 
 
-@pytest.mark.parametrize("name", ["conv", "deep"])  # `deep` holds `bireal`'s blocks.
+@pytest.mark.parametrize("name", ["voting", "conv", "deep"])  # `deep` holds `bireal`'s blocks.
 @pytest.mark.slow
 def test_recipes_take_odd_colour_images_and_freeze(name):
     model, x = RECIPES[name].build((9, 7, 3), 4, nnx.Rngs(0)), np.round(normal(0, 3, 9, 7, 3))
     model.eval()
     assert_close(bnn.freeze(model, x)(x), call(model, x), 1e-3, 1e-4)
+
+
+def test_voting_lifts_each_images_shadows_onto_a_grid():
+    lift = RECIPES["voting"].build((1, 3, 1), 2, nnx.Rngs(0)).layers[0]
+    lifted = lift(np.float32([[-1, -0.75, 3], [5, 7, 5]]).reshape(2, 1, 3, 1))
+    assert lifted.reshape(2, 3).tolist() == [[0, 1, 4], [0, 45 / 16, 0]]
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,20 @@ def mlp(shape: Shape, classes: int, rngs: nnx.Rngs, widths: Shape) -> nnx.Module
     return nnx.Sequential(*layers)
 
 
+def _lift_shadows(x: jax.Array) -> jax.Array:
+    """The square root of each value's height above its image's darkest. Rounding keeps the next layer's sums exact."""
+    return jnp.round(32 * jnp.sqrt(x - x.min((1, 2, 3), keepdims=True))) / 16
+
+
+def voting(shape: Shape, classes: int, rngs: nnx.Rngs, widths: Shape = (512, 512), votes: int = 8) -> nnx.Module:
+    """An all-binary MLP. One row of 1-bit weights is a coarse score, so each class takes the mean of several."""
+    return nnx.Sequential(
+        _lift_shadows,
+        mlp(shape, classes * votes, rngs, widths),
+        lambda x: x.reshape(x.shape[0], classes, votes).mean(2),
+    )
+
+
 def conv(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """1-bit except the first and the last layer. Pooling comes before each norm, so that the norm can fold."""
     binary_conv = functools.partial(bnn.BinaryConv, kernel_size=(3, 3), use_bias=False, pad_value=-1, rngs=rngs)
@@ -114,6 +128,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "small": Recipe(functools.partial(mlp, widths=(256, 256)), 2500, 64),
     "mlp": Recipe(functools.partial(mlp, widths=(1024, 1024)), 5000, 256),
+    "voting": Recipe(voting, 7000, 512, needs_images=True, augment=("shift", "erase")),
     "conv": Recipe(conv, 8000, 64, needs_images=True),
     "bireal": Recipe(bireal, 4000, 64, needs_images=True),
     "deep": Recipe(deep, 20000, 64, needs_images=True, augment=("flip", "shift")),
