@@ -1,4 +1,4 @@
-"""The most accurate recipes on Fashion-MNIST, each beside the same net in float."""
+"""Our best conv net and all-binary MLP on Fashion-MNIST, each beside the same net in float."""
 
 import argparse
 import functools

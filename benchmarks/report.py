@@ -79,6 +79,33 @@ def _recipes(cases: dict) -> dict[str, Table]:
     return {"recipes": table, "recipes-headline": [row[:5] for row in table]}
 
 
+def _accuracy(cases: dict) -> dict[str, Table]:
+    rows = [
+        [
+            f"`{name.removesuffix('-float')}`",
+            "1-bit" if "file" in run else "float",
+            f"{run['steps']:,}",
+            f"{run['validation']:.2f}%",
+            f"{run['test']:.2f}%",
+            f"{run['seconds'] / 60:.0f} min"
+            + (f" for the last {run['steps'] - run['resumed_at']:,} steps" if run["resumed_at"] else ""),
+            *((f"{run['file']:,}", run["same"]) if "file" in run else ("", "")),
+        ]
+        for name, run in cases.items()
+    ]
+    head = ["Recipe", "Weights", "Steps", "Validation", "Test accuracy", "Time", "Frozen bytes"]
+    table = [[*head, "Same predictions once frozen"], *rows]
+    return {"accuracy": table, "accuracy-headline": [[*row[:3], row[4], row[6]] for row in table]}
+
+
+def _data_memory(cases: dict) -> dict[str, Table]:
+    rows = [
+        [name, *(f"{size / 1e9:.2f}" for size in (run["data"], run["peak"], 2 * run["data"] + 1e9))]
+        for name, run in cases.items()
+    ]
+    return {"data-memory": [["Form", "Inputs in memory", "Peak", "Twice the inputs, plus 1"], *rows]}
+
+
 def _study(records: list[dict]) -> list[Outcomes]:
     return [Outcomes(records, name, task) for name, task in TASKS.items()]
 
@@ -90,10 +117,12 @@ def blocks() -> dict[str, str]:
     for make in (tables.scores, tables.margins, tables.anytime, tables.strains, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
-    for name, make in (("speed", _speed), ("inference", _inference), ("recipes", _recipes)):
+    makers = dict(speed=_speed, inference=_inference, recipes=_recipes, accuracy=_accuracy, data_memory=_data_memory)
+    for name, make in makers.items():
         results = json.loads((RESULTS / f"{name}.json").read_text())
         found |= make(results["cases"])
-        machines[name] = [results["machine"]]
+        own = {f"{name}: `{case}`": [run["machine"]] for case, run in results["cases"].items() if "machine" in run}
+        machines |= own or {name: [results["machine"]]}
     found["machines"] = [["Results", "Measured on"], *([name, line] for name in machines for line in machines[name])]
     return {name: markdown(table) for name, table in found.items()}
 
