@@ -42,11 +42,12 @@ def _lift_shadows(x: jax.Array) -> jax.Array:
     return jnp.round(32 * jnp.sqrt(x - x.min((1, 2, 3), keepdims=True))) / 16
 
 
-def voting(shape: Shape, classes: int, rngs: nnx.Rngs, widths: Shape = (512, 512), votes: int = 8) -> nnx.Module:
+def voting(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     """An all-binary MLP. One row of 1-bit weights is a coarse score, so each class takes the mean of several."""
+    votes = 8
     return nnx.Sequential(
         _lift_shadows,
-        mlp(shape, classes * votes, rngs, widths),
+        mlp(shape, classes * votes, rngs, (512, 512)),
         lambda x: x.reshape(x.shape[0], classes, votes).mean(2),
     )
 
