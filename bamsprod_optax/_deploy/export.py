@@ -1,77 +1,93 @@
-"""Writes a frozen model in one of three formats, and runs the file before it keeps it."""
+"""Writes a frozen model in one of four formats, and runs the file before it keeps it."""
 
 import functools
 import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-import jax.export
 import jax.numpy as jnp
 import numpy as np
 
-from bamsprod_optax._deploy import files, loading, one_device, onnx, stablehlo
+from bamsprod_optax._deploy import checking, files, loading, one_device, stablehlo, tracing
+from bamsprod_optax._deploy.c import compiler, source
+from bamsprod_optax._deploy.dataflow import lowering, nodes
 from bamsprod_optax._deploy.frozen import FrozenModel, freeze
+from bamsprod_optax._deploy.onnx import model as onnx
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network
 
-
-def _write_graph(exporter: ModuleType, frozen: FrozenModel, path: Path, sample: Call, arrays: Arrays) -> Any:
-    """Every exporter reads the same traced graph, whose batch size is free."""
-
-    def convert(stored: Arrays, sample: Call) -> bytes:
-        free = sample.with_batch(*jax.export.symbolic_shape("batch"))
-        try:
-            jaxpr, result = jax.make_jaxpr(functools.partial(frozen._program.run, stored), return_shape=True)(free)
-        except Exception as error:  # The model's own code may refuse a symbolic size in any way.
-            raise ValueError(
-                "The model does not run with a free batch size. The batch must be the first axis of the inputs, "
-                f"and the model must read it as `x.shape[0]`, not `len(x)`. JAX says: {error}"
-            ) from error
-        return exporter.convert(jaxpr, free, result)
-
-    path.write_bytes(one_device.call(convert, one_device.mesh_axes(arrays), frozen.arrays, sample))
-    return exporter.run(path.read_bytes(), sample.arrays)
+Result = TypeVar("Result")
+_SUFFIXES = ".safetensors", ".stablehlo", ".onnx", ".c"
 
 
-def _write_safetensors(frozen: FrozenModel, path: Path, sample: Call, arrays: Arrays) -> Any:
-    frozen.save(path)
-    loaded = loading.load(path, frozen._program.network, arrays, sample, check_outputs=False)
-    return loaded._program.compiled(loaded.arrays, sample)
+def _converted(convert: Callable[[tracing.Tracer], Result], frozen: FrozenModel, arrays: Arrays, call: Call) -> Result:
+    def run(stored: Arrays, call: Call) -> Result:
+        return convert(functools.cache(functools.partial(tracing.trace, frozen._program, stored, call)))
+
+    return one_device.call(run, one_device.mesh_axes(arrays), frozen.arrays, call)
 
 
-_WRITERS: dict[str, Callable[..., Any]] = {
-    ".safetensors": _write_safetensors,
-    ".stablehlo": functools.partial(_write_graph, stablehlo),
-    ".onnx": functools.partial(_write_graph, onnx),
-}
+def _lower_for_c(trace: tracing.Tracer) -> nodes.Node:
+    try:
+        results = lowering.lower(trace)
+        inputs = [node for node in nodes.in_order(results) if node.op == "input"]
+        if (len(trace(1).call.arrays), len(inputs), len(results)) != (1, 1, 1):
+            raise nodes.Unsupported("other than one array as its input and one, computed from that, as its output")
+    except nodes.Unsupported as error:
+        raise ValueError(f"The model has {error}. C export lacks that: use .onnx or .stablehlo.") from error
+    return results[0]
 
 
-def _check(expected: Any, actual: Any, path: Path) -> None:
-    for trained, exported in zip(jax.tree.leaves(expected), jax.tree.leaves(actual), strict=True):
-        real = jnp.issubdtype(trained.dtype, jnp.floating)
-        tolerance = max(1e-4, 4 * float(jnp.finfo(trained.dtype).eps)) if real else 0
-        trained, exported = np.asarray(trained, np.float64), np.asarray(exported, np.float64)
-        largest = np.abs(trained[np.isfinite(trained)]).max(initial=0)
-        agree = trained.shape == exported.shape and np.isclose(exported, trained, 0, tolerance * largest)
-        if not np.all(agree):
-            raise ValueError(
-                f"{path} was not written: {1 - np.mean(agree):.1%} of its outputs differ from the trained model's. "
-                "Look for NaN in the sample, and for code whose result depends on the number of devices. "
-                "Rounding just before a sign can also do it, rarely: then another sample will pass."
-            )
+def _export_c(path: Path, frozen: FrozenModel, arrays: Arrays, sample: Call, names: Sequence[str] | None) -> None:
+    result, header = _converted(_lower_for_c, frozen, arrays, sample), path.with_suffix(".h")
+    texts = source.files(result, path, names)
+    with files.replacing(header) as scratch_header, files.replacing(path) as scratch:
+        # The compiler looks for the header beside the source.
+        for file, text in ((scratch, texts[0]), (scratch_header, texts[1]), (scratch.with_suffix(".h"), texts[1])):
+            file.write_text(text, encoding="ascii")
+        if command := compiler.find():
+            actual = compiler.run(command, scratch, np.asarray(sample.arrays[0]), result.shape[1:])
+            checking.check(frozen, arrays, sample, actual, path, in_jax=False)
+        else:
+            warnings.warn(f"{path} was not checked, because no C compiler was found. Set CC to one.", stacklevel=4)
 
 
-def export(path: str | os.PathLike[str], network: Network, arrays: Arrays, sample: Call | None) -> None:
-    path = Path(path)
-    if path.suffix.lower() not in _WRITERS:
-        raise ValueError(f"{path} names no known format. End it with one of {', '.join(_WRITERS)}.")
+def _spare_users_code(path: Path) -> None:
+    for file in (path, path.with_suffix(".h")):
+        if file.exists() and file.stat().st_size and not file.read_bytes().startswith(source.BANNER.encode()):
+            raise FileExistsError(f"{file} was not written by `export`, so it is kept. Choose another name.")
+
+
+def export(
+    path: str | os.PathLike[str], open_model: Callable[[dict], tuple[Network, Arrays, Call | None]], kwargs: dict
+) -> None:
+    """`open_model` takes the model's keywords."""
+    path, suffix = Path(path), Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise ValueError(f"{path} names no known format. End it with one of {', '.join(_SUFFIXES)}.")
+    if suffix == ".c":
+        source.prefix(path)
+        _spare_users_code(path)
+    # With the other formats, every keyword is the model's.
+    class_names = kwargs.pop("class_names", None) if suffix == ".c" else None
+    network, arrays, sample = open_model(kwargs)
     if sample is None or not sample.examples:
         raise ValueError("`export` checks the file on sample inputs. Pass a batch of them after the path.")
     sample = jax.tree.map(jnp.asarray, sample)
     frozen = freeze(network, arrays, sample)
+    if suffix == ".c":
+        return _export_c(path, frozen, arrays, sample, class_names)
     with files.replacing(path) as scratch:
-        actual = _WRITERS[path.suffix.lower()](frozen, scratch, sample, arrays)
-        _check(jax.jit(lambda arrays, sample: network.apply(arrays, sample)[0])(arrays, sample), actual, path)
+        actual: Any
+        if suffix == ".safetensors":
+            frozen.save(scratch)
+            loaded = loading.load(scratch, network, arrays, sample, check_outputs=False)
+            actual = loaded._program.compiled(loaded.arrays, sample)
+        else:
+            exporter: Any = onnx if suffix == ".onnx" else stablehlo
+            scratch.write_bytes(_converted(exporter.convert, frozen, arrays, sample))
+            actual = exporter.run(scratch.read_bytes(), sample.arrays)
+        checking.check(frozen, arrays, sample, actual, path, in_jax=suffix != ".onnx")

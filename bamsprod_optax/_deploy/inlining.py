@@ -10,6 +10,9 @@ from jax import lax
 
 from bamsprod_optax._model import graph
 
+# Their results are among their operands' values, so they need no rounding.
+_EXACT = *graph.SLICES, "reshape", "transpose", "pad", "concatenate", "select_n", "max", "min", "reduce_window_max"
+
 
 def _unroll(scan: graph.Equation, operands: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
     (body,), (constant, carried) = graph.bodies_of(scan), graph.loop_inputs(scan)
@@ -22,30 +25,66 @@ def _unroll(scan: graph.Equation, operands: Sequence[Any], run: Callable[..., li
     return [*carry, *(lax.concatenate(ys, 0) for ys in zip(*outputs[::order], strict=True))]
 
 
-def inline(jaxpr: graph.Jaxpr, inputs: Sequence[Any], rewrites: Mapping[str, Any]) -> list[Any]:
-    """`rewrites` gives a function to call in place of a primitive, by its name."""
+def _is_bfloat16(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype == jnp.bfloat16
+
+
+def widened(x: Any) -> Any:
+    """float32 in place of bfloat16, which neither C nor ONNX Runtime computes in."""
+    if not _is_bfloat16(x.dtype):
+        return x
+    return jax.ShapeDtypeStruct(x.shape, np.float32) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(np.float32)
+
+
+def round_to_bfloat16(x: jax.Array) -> jax.Array:
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+
+def inline(
+    jaxpr: graph.Jaxpr,
+    inputs: Sequence[Any],
+    rewrites: Mapping[str, Any],
+    rounding: Callable[[jax.Array], jax.Array] | None = None,
+) -> list[Any]:
+    """`rewrites` gives a function to call in place of a primitive, by its name.
+
+    Given `rounding`, each bfloat16 value is a float32 that has passed through it.
+    """
 
     def run(jaxpr: graph.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
         return graph.replay(jaxpr, inputs, rule, wanted=jaxpr.outvars)
 
     def rule(equation: graph.Equation, operands: Sequence[Any]) -> list[Any]:
         name, params, bodies = equation.primitive.name, equation.params, graph.bodies_of(equation)
-        operands = [
-            x if isinstance(x, jax.core.Tracer) else np.array(x) for x in operands
-        ]  # Constants may name a mesh.
-        if name in (*graph.IDENTITIES, "optimization_barrier"):
-            return operands
-        if name == "platform_index":
-            return [0]  # Unread: the default branch is taken, which needs no population count.
-        if params.get("branches_platforms"):
-            return run(bodies[-1], operands[1:])
-        if name == "scan":
-            return _unroll(equation, operands, run)
-        if bodies and name not in ("cond", "while", "shard_map", "reduce"):
-            return run(bodies[0], operands)
+        # Constants may name a mesh.
+        operands = [x if isinstance(x, jax.core.Tracer) else np.array(x) for x in operands]
+        if rounding:
+            operands = list(map(widened, operands))
+            params = {key: np.dtype("float32") if _is_bfloat16(value) else value for key, value in params.items()}
         if name in rewrites:
-            return [rewrites[name](*operands, **params)]
-        unsharded = {key: None for key in ("sharding", "out_sharding") if key in params}
-        return jax.tree.leaves(equation.primitive.bind(*operands, **params | unsharded))
+            results = [rewrites[name](*operands, **params)]
+        elif name in (*graph.IDENTITIES, "optimization_barrier", "stop_gradient"):
+            return list(operands)
+        elif name == "platform_index":
+            return [0]  # Unread: the default branch is taken, which needs no population count.
+        elif params.get("branches_platforms"):
+            return run(bodies[-1], operands[1:])
+        elif name == "scan":
+            return _unroll(equation, operands, run)
+        elif bodies and name not in ("cond", "while", "shard_map", "reduce"):
+            return run(bodies[0], operands)
+        else:
+            unsharded = {key: None for key in ("sharding", "out_sharding") if key in params}
+            results = jax.tree.leaves(equation.primitive.bind(*operands, **params | unsharded))
+        if not rounding or name in (*_EXACT, *graph.IDENTITIES):
+            return results
+        halves = (_is_bfloat16(graph.dtype(variable)) for variable in equation.outvars)
+        return [rounding(y) if half else y for y, half in zip(results, halves, strict=True)]
 
-    return run(jaxpr, inputs)
+    return run(
+        jaxpr,
+        [
+            rounding(x) if rounding and _is_bfloat16(graph.dtype(variable)) else x
+            for x, variable in zip(inputs, jaxpr.invars, strict=True)
+        ],
+    )

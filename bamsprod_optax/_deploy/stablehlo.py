@@ -10,13 +10,15 @@ import jax.export
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy import one_device
 from bamsprod_optax._deploy.inlining import inline
+from bamsprod_optax._deploy.tracing import Tracer
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 
 
-def convert(jaxpr: graph.Jaxpr, free: Call, result: Any) -> bytes:
+def convert(trace: Tracer) -> bytes:
     """The file takes the arguments that hold arrays. Flags and settings are built in."""
     optional_import("flatbuffers", "export")
+    jaxpr, free, result = trace(None)
     args, kwargs = free.arguments()
     args = tuple(value for value in args if Call.of([value], {}).arrays)
     kwargs = {name: value for name, value in kwargs.items() if Call.of((), {name: value}).arrays}

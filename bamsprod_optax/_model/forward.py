@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from bamsprod_optax._kernels.exact import Operation
 from bamsprod_optax._kernels.product import Product, multiply
 from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple
-from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS
+from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS
 from bamsprod_optax._quant import packed
 from bamsprod_optax._quant.encoding import SIGN, Axes, Quantizer, check_quantizer, encoding_of, factor
 from bamsprod_optax._quant.packed import PackedArray
@@ -115,6 +115,8 @@ def forward(
 
     def multiply_by_kernel(operation: Operation, x: jax.Array) -> jax.Array:
         products.append(Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None))
+        if products[0].input_levels == "sign" and not products[0].is_users:
+            x = checkpoint_name(x, SIGNS)
         return multiply(products[0], x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
 
     y, places = geometry.sums(x, kernel.shape, multiply_by_kernel)

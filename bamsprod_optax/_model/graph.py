@@ -13,13 +13,13 @@ Jaxpr = Any  # JAX has merged its two classes for this, `Jaxpr` and `ClosedJaxpr
 Equation = core.JaxprEqn
 Atom = core.Var | core.Literal
 
-# Labels: a kernel as its own layer reads it, and that layer's sums of signs.
-KERNEL, SIGN_SUMS = "bamsprod_kernel", "bamsprod_sign_sums"
+# Labels: a kernel as its own layer reads it, that layer's input if it is ±1, and its sums of signs.
+KERNEL, SIGNS, SIGN_SUMS = "bamsprod_kernel", "bamsprod_signs", "bamsprod_sign_sums"
 
 PRODUCTS = "dot_general", "conv_general_dilated"
 # These change where a value lives, or how it is labelled.
 IDENTITIES = "name", "copy", "device_put", "sharding_constraint", "reshard", "mesh_cast", "pvary", "pcast"
-_SLICES = "slice", "dynamic_slice", "squeeze", "broadcast_in_dim"
+SLICES = "slice", "dynamic_slice", "squeeze", "broadcast_in_dim"
 
 
 class Origin(NamedTuple):
@@ -92,7 +92,7 @@ def moves(equation: Equation) -> bool:
     name = equation.primitive.name
     if name == "name" and equation.params["name"] == KERNEL:
         return False  # From here on, it is the layer's own computation.
-    return len(equation.outvars) == 1 and name in (*IDENTITIES, *_SLICES, "transpose")
+    return len(equation.outvars) == 1 and name in (*IDENTITIES, *SLICES, "transpose")
 
 
 def _computed(origins: Sequence[Origin], multiplied: bool = False) -> Origin:
@@ -116,7 +116,7 @@ def _step(equation: Equation, operands: list[Origin]) -> tuple[list[list[Step]],
     name, bodies = equation.primitive.name, bodies_of(equation)
     if moves(equation):
         first, order = operands[0], equation.params.get("permutation", range(rank(equation.invars[0])))
-        axes = None if first.axes is None or name in _SLICES else tuple(first.axes[axis] for axis in order)
+        axes = None if first.axes is None or name in SLICES else tuple(first.axes[axis] for axis in order)
         return [], [first._replace(sources=_computed(operands).sources, axes=axes)]
     if not bodies:
         return [], [_computed(operands, name in PRODUCTS)] * len(equation.outvars)

@@ -4,6 +4,7 @@ Each function takes the model, its variables and sample inputs. Keyword argument
 and must select evaluation mode, as `train=False` usually does.
 """
 
+import functools
 import itertools
 import os
 import warnings
@@ -104,7 +105,7 @@ def export(
     model: nn.Module, variables: VariableDict, path: str | os.PathLike[str], *sample: Any, **kwargs: Any
 ) -> None:
     """As `bamsprod_optax.nnx.export`."""
-    exporting.export(path, *open_model(model, variables, sample, kwargs))
+    exporting.export(path, functools.partial(open_model, model, variables, sample), kwargs)
 
 
 def load(

@@ -3,6 +3,7 @@
 Each function runs a copy of the model in evaluation mode, and passes it `sample` and `kwargs`.
 """
 
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -140,12 +141,13 @@ def export(model: nnx.Module, path: str | os.PathLike[str], *sample: Any, **kwar
 
     Args:
         model: The trained or packed model.
-        path: Its suffix picks the format: `.safetensors` for `load`, or `.stablehlo` or `.onnx`, which
-            run without this library at any batch size.
+        path: Its suffix picks the format: `.safetensors` for `load`, or `.c`, `.onnx` or `.stablehlo`, which
+            run without this library at any batch size. A `.c` file comes with a `.h` file. If there is no
+            C compiler to check it with, a warning says so.
         *sample: A batch of real inputs.
-        **kwargs: As for `freeze`.
+        **kwargs: As for `freeze`. With a `.c` file, `class_names` is a list of names for the header.
     """
-    exporting.export(path, *open_model(model, sample, kwargs))
+    exporting.export(path, functools.partial(open_model, model, sample), kwargs)
 
 
 def load(

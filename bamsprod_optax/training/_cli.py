@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--frozen", type=Path, metavar="FILE", help="evaluate this exported .safetensors file")
     evaluate.add_argument("--plot", type=Path, metavar="FILE", help="default: confusion.png in the run's folder")
     predict.add_argument("inputs", type=Path, nargs="+", help="pictures, folders of them, .csv, .npy or .npz files")
-    export.add_argument("file", type=Path, help="ends with .safetensors, .stablehlo or .onnx")
+    export.add_argument("file", type=Path, help="ends with .safetensors, .c, .onnx or .stablehlo")
     return parser
 
 

@@ -39,6 +39,9 @@ def _describe(path: Path, text: str) -> None:
 
 
 def write(path: Path, model: nnx.Module, description: Description, sample: np.ndarray) -> None:
+    if path.suffix.lower() == ".c":
+        bnn.export(model, path, sample, class_names=[name or "" for name in description.classes.names])
+        return
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder) / path.name
         try:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -134,5 +135,13 @@ def export(args: argparse.Namespace) -> None:
     model, description, _ = _trained.load(args.run, args.model, args.data)
     if description.in_float:
         raise ValueError(f"{args.run} was trained with --float, so it has no bits to export. Pass it as a --teacher.")
-    _exported.write(args.file, model, description, sample := description.sample(16))
-    print(f"Wrote {args.file} ({args.file.stat().st_size:,} bytes), and checked it on {len(sample)} synthetic inputs.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", ".* was not checked")
+        _exported.write(args.file, model, description, sample := description.sample(16))
+    messages = [str(each.message) for each in caught]
+    for message in messages:
+        warn(message)
+    header = f" and {args.file.with_suffix('.h')}" if args.file.suffix.lower() == ".c" else ""
+    unchecked = any(" was not checked" in message for message in messages)
+    checked = "" if unchecked else f", and checked it on {len(sample)} synthetic inputs"
+    print(f"Wrote {args.file} ({args.file.stat().st_size:,} bytes){header}{checked}.")

@@ -1,0 +1,277 @@
+/* Layers, on the tiles of whichever processor the compiler was told of. */
+#include "common.h"
+
+#if defined(BAMSPROD_PORTABLE)
+#elif defined(__AVX512F__) && defined(__AVX512VPOPCNTDQ__)
+#include "avx512.c"
+#elif defined(__AVX2__) && defined(__FMA__)
+#include "avx2.c"
+#elif defined(__AARCH64EL__) && defined(__ARM_NEON)
+#include "neon.c"
+#endif
+#ifndef GROUP
+#include "portable.c"
+#endif
+
+/* How a window slides along one axis. */
+typedef struct {
+    size_t inputs, outputs, size, stride, dilation, padding;
+} axis;
+
+/* An example's input is (images, y.inputs, x.inputs, channels). A dense layer has axes of length 1. */
+typedef struct {
+    size_t images, channels;
+    axis y, x;
+} window;
+
+/* A set bit where `(x >= level) != flip`. Both are filled up to whole tiles. */
+typedef struct {
+    const float *levels;
+    const uint32_t *flips;
+} threshold;
+
+typedef struct {
+    window window;
+    size_t outputs;
+    size_t planes;               /* of packed weights: 1 for signs, or 2 whose mean is ternary */
+    const uint32_t *bits;        /* the packed weights, or else */
+    const float *weights;        /* the real ones */
+    float border;                /* what lies outside an image */
+    const uint32_t *border_bits; /* the same for packed inputs, unless it is 0 */
+    threshold threshold;         /* if the result is signs */
+} layer;
+
+KERNEL size_t words_for(size_t channels) { return (channels + 31) / 32; }
+
+/* Before the start it wraps around, so that one comparison with `inputs` finds both borders. */
+KERNEL size_t source(const axis *a, size_t output, size_t tap) {
+    return output * a->stride + tap * a->dilation - a->padding;
+}
+
+KERNEL int is_inside(const axis *a, size_t output) {
+    return source(a, output, 0) < a->inputs && source(a, output, a->size - 1) < a->inputs;
+}
+
+/* The index of the pixel under a tap, or SIZE_MAX on the border. */
+KERNEL size_t pixel_at(const window *w, size_t image, size_t y, size_t x, size_t tap_y, size_t tap_x) {
+    size_t row = source(&w->y, y, tap_y), column = source(&w->x, x, tap_x);
+    return row < w->y.inputs && column < w->x.inputs ? (image * w->y.inputs + row) * w->x.inputs + column : SIZE_MAX;
+}
+
+#define FOR_EACH_POSITION(w, examples)                                                                                 \
+    for (size_t image = 0, position = 0; image < (examples) * (w)->images; image++)                                    \
+        for (size_t y = 0; y < (w)->y.outputs; y++)                                                                    \
+            for (size_t x = 0; x < (w)->x.outputs; x++, position++)
+
+#define FOR_EACH_TAP(w)                                                                                                \
+    for (size_t tap_y = 0, tap = 0; tap_y < (w)->y.size; tap_y++)                                                      \
+        for (size_t tap_x = 0; tap_x < (w)->x.size; tap_x++, tap++)
+
+KERNEL size_t tile_width(size_t outputs, size_t first) {
+    return outputs % TILE ? smaller(TILE, outputs - first) : TILE;
+}
+
+KERNEL uint32_t compare(const threshold *t, const float *tile, size_t first, size_t width) {
+    return (at_least(tile, t->levels + first) ^ t->flips[first / TILE]) & (UINT32_MAX >> (TILE - width));
+}
+
+/* A tile of a layer's sums goes to `result`: as signs if the layer has a threshold, or else as it is. */
+KERNEL void store(const layer *l, const float *sums, size_t position, size_t first, void *result) {
+    size_t width = tile_width(l->outputs, first);
+    if (l->threshold.levels)
+        ((uint32_t *)result)[position * words_for(l->outputs) + first / TILE] =
+            compare(&l->threshold, sums, first, width);
+    else
+        for (size_t i = 0; i < width; i++) ((float *)result)[position * l->outputs + first + i] = sums[i];
+}
+
+/* Packed inputs by packed weights. A tile's weights stay in the cache while every position uses them. */
+KERNEL void sign_product(const layer *l, size_t examples, const uint32_t *restrict input, void *restrict result) {
+    const window *w = &l->window;
+    size_t words = words_for(w->channels), rows = w->y.size * w->x.size * words;
+    for (size_t first = 0; first < l->outputs; first += TILE) {
+        size_t width = tile_width(l->outputs, first);
+        const uint32_t *weights = l->bits + first * rows * l->planes;
+        FOR_EACH_POSITION(w, examples) {
+            static const tally zeros;
+            tally total = zeros;
+            int32_t terms = 0;
+            ALIGNED float sums[TILE];
+            FOR_EACH_TAP(w) {
+                size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
+                if (pixel == SIZE_MAX && !l->border_bits) continue;
+                const uint32_t *bits = pixel == SIZE_MAX ? l->border_bits : input + pixel * words;
+                for (size_t plane = 0; plane < l->planes; plane++)
+                    count(&total, bits, weights + (plane * rows + tap * words) * width, words, width);
+                terms += (int32_t)w->channels;
+            }
+            to_sums(&total, (float)terms, l->planes == 1 ? 2.0f : 1.0f, sums);
+            store(l, sums, position, first, result);
+        }
+    }
+}
+
+/* The inputs under a window, in a row. It may use `patch`. */
+KERNEL const float *gather(const layer *l, const float *input, size_t image, size_t y, size_t x, float *patch) {
+    const window *w = &l->window;
+    if (w->y.size * w->x.size == 1 && is_inside(&w->y, y) && is_inside(&w->x, x))
+        return input + pixel_at(w, image, y, x, 0, 0) * w->channels;
+    FOR_EACH_TAP(w) {
+        size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
+        for (size_t i = 0; i < w->channels; i++)
+            patch[tap * w->channels + i] = pixel == SIZE_MAX ? l->border : input[pixel * w->channels + i];
+    }
+    return patch;
+}
+
+/* Real inputs by real weights. */
+KERNEL void real_product(const layer *l, size_t examples, const float *restrict input, void *restrict result,
+                         float *restrict patch) {
+    const window *w = &l->window;
+    size_t inputs = w->y.size * w->x.size * w->channels;
+    FOR_EACH_POSITION(w, examples) {
+        const float *row = gather(l, input, image, y, x, patch);
+        for (size_t first = 0; first < l->outputs; first += TILE) {
+            ALIGNED float sums[TILE] = {0};
+            multiply_add(sums, row, l->weights + first * inputs, inputs, tile_width(l->outputs, first));
+            store(l, sums, position, first, result);
+        }
+    }
+}
+
+/* The tables for one word of weights. Its first `inputs` bits, up to 32, have an input. */
+KERNEL void tabulate(const float *input, size_t inputs, float scale, float *restrict tables) {
+    static const float signs[4][16] = {{-1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1},
+                                       {-1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1},
+                                       {-1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1},
+                                       {-1, -1, -1, -1, -1, -1, -1, -1, 1, 1, 1, 1, 1, 1, 1, 1}};
+    float x[TABLES * GROUP] = {0};
+    for (size_t i = 0; i < smaller(inputs, 32); i++) x[i] = scale * input[i];
+    for (size_t table = 0; table < TABLES; table++)
+        for (size_t entry = 0; entry < ENTRIES; entry++) {
+            float sum = signs[0][entry] * x[table * GROUP];
+            UNROLLED
+            for (size_t bit = 1; bit < GROUP; bit++) sum += signs[bit][entry] * x[table * GROUP + bit];
+            tables[table * ENTRIES + entry] = sum;
+        }
+}
+
+#define CHUNK 4 /* the words whose tables are on the stack at once */
+
+/* Real inputs by packed weights. `scratch` holds the sums, filled up to whole tiles, and then a patch. */
+KERNEL void mixed_product(const layer *l, size_t examples, const float *restrict input, void *restrict result,
+                          float *restrict scratch) {
+    const window *w = &l->window;
+    size_t inputs = w->y.size * w->x.size * w->channels, words = words_for(inputs);
+    size_t filled = words_for(l->outputs) * TILE;
+    ALIGNED float tables[CHUNK * TABLES * ENTRIES];
+    FOR_EACH_POSITION(w, examples) {
+        const float *row = gather(l, input, image, y, x, scratch + filled);
+        for (size_t i = 0; i < filled; i++) scratch[i] = 0;
+        for (size_t word = 0; word < words; word += CHUNK) {
+            size_t chunk = smaller(CHUNK, words - word);
+            for (size_t i = 0; i < chunk; i++)
+                tabulate(row + 32 * (word + i), inputs - 32 * (word + i), l->planes == 1 ? 1.0f : 0.5f,
+                         tables + i * TABLES * ENTRIES);
+            for (size_t first = 0; first < l->outputs; first += TILE)
+                for (size_t plane = 0; plane < l->planes; plane++) {
+                    size_t width = tile_width(l->outputs, first);
+                    const uint32_t *weights = l->bits + first * words * l->planes + (plane * words + word) * width;
+                    look_up(scratch + first, tables, weights, chunk, width);
+                }
+        }
+        for (size_t first = 0; first < l->outputs; first += TILE) store(l, scratch + first, position, first, result);
+    }
+}
+
+KERNEL void pack(const threshold *t, size_t rows, size_t channels, const float *input, uint32_t *result) {
+    size_t whole = channels / TILE * TILE;
+    for (size_t row = 0; row < rows; row++, input += channels) {
+        for (size_t first = 0; first < whole; first += TILE) *result++ = compare(t, input + first, first, TILE);
+        if (whole < channels) {
+            ALIGNED float rest[TILE] = {0};
+            memcpy(rest, input + whole, (channels - whole) * sizeof *rest);
+            *result++ = compare(t, rest, whole, channels - whole);
+        }
+    }
+}
+
+/* From rows of `from` signs to rows of `to`. */
+KERNEL void regroup(size_t signs, size_t from, size_t to, const uint32_t *input, uint32_t *result) {
+    memset(result, 0, signs / to * words_for(to) * sizeof *result);
+    for (size_t done = 0; done < signs;) {
+        size_t old = done % from, new_ = done % to;
+        size_t run = smaller(smaller(from - old, 32 - old % 32), smaller(to - new_, 32 - new_ % 32));
+        uint32_t bits = (input[done / from * words_for(from) + old / 32] >> (old % 32)) & (UINT32_MAX >> (32 - run));
+        result[done / to * words_for(to) + new_ / 32] |= bits << (new_ % 32);
+        done += run;
+    }
+}
+
+/* Max-pooling on signs. `flips` then applies a falling norm. */
+KERNEL void pool_signs(const window *w, const uint32_t *flips, size_t examples, const uint32_t *restrict input,
+                       uint32_t *restrict result) {
+    size_t words = words_for(w->channels);
+    FOR_EACH_POSITION(w, examples) {
+        for (size_t word = 0; word < words; word++) {
+            uint32_t any = 0;
+            FOR_EACH_TAP(w) {
+                size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
+                if (pixel != SIZE_MAX) any |= input[pixel * words + word];
+            }
+            result[position * words + word] = any ^ flips[word];
+        }
+    }
+}
+
+/* Unlike `?:`, compilers vectorise this without being allowed to ignore floating-point traps. */
+KERNEL float choose(int condition, float if_false, float if_true) {
+    uint32_t no, yes, mask = 0u - (uint32_t)condition;
+    memcpy(&no, &if_false, sizeof no);
+    memcpy(&yes, &if_true, sizeof yes);
+    no = (no & ~mask) | (yes & mask);
+    memcpy(&if_false, &no, sizeof no);
+    return if_false;
+}
+
+KERNEL float maximum(float a, float b) { return a > b ? a : b; }
+
+KERNEL float minimum(float a, float b) { return a < b ? a : b; }
+
+/* To the nearest, with ties to even. */
+KERNEL float bfloat16(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    bits = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
+    memcpy(&x, &bits, sizeof bits);
+    return x;
+}
+
+/* Each window's sum, or else its maximum. */
+KERNEL void pool(const window *w, int sums, size_t examples, const float *restrict input, float *restrict result) {
+    FOR_EACH_POSITION(w, examples) {
+        float *out = result + position * w->channels;
+        for (size_t i = 0; i < w->channels; i++) out[i] = sums ? 0 : -INFINITY;
+        FOR_EACH_TAP(w) {
+            size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
+            if (pixel == SIZE_MAX) continue;
+            const float *in = input + pixel * w->channels;
+            for (size_t i = 0; i < w->channels; i++) out[i] = sums ? out[i] + in[i] : maximum(out[i], in[i]);
+        }
+    }
+}
+
+/* Signs cannot carry NaN, so a bad input would otherwise look like a good one. It reads bits, to survive fast maths. */
+KERNEL void flag_bad_input(const float *input, size_t inputs, float *output, size_t outputs) {
+    uint32_t carries = 0;
+    for (size_t i = 0; i < inputs; i++) {
+        uint32_t bits;
+        memcpy(&bits, input + i, sizeof bits);
+        carries |= (bits & 0x7f800000u) + 0x00800000u;
+    }
+    if (carries >> 31)
+        for (size_t i = 0; i < outputs; i++) output[i] = NAN;
+}
+
+/* The next cache line. Vectors that straddle two are slower. */
+KERNEL float *aligned(float *reals) { return reals + (64 - (uintptr_t)reals % 64) % 64 / sizeof *reals; }

@@ -1,0 +1,193 @@
+"""From a model's traced graph to nodes. What does not depend on the input is computed here."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from bamsprod_optax._deploy.dataflow import batch, nodes, products, thresholds
+from bamsprod_optax._deploy.dataflow.nodes import Node, Unsupported, elementwise
+from bamsprod_optax._deploy.inlining import inline, round_to_bfloat16, widened
+from bamsprod_optax._deploy.tracing import Traced, Tracer
+from bamsprod_optax._model import graph
+
+_MOVES = *graph.SLICES, "transpose", "rev", "gather", "split", "unstack", "tile"
+_COMBINES = {"sum": "add", "max": "max", "min": "min"}
+_COMPOSED: dict[str, Callable[..., Node]] = {
+    "add_any": lambda x, y: elementwise("add", x, y),
+    "clamp": lambda low, x, high: elementwise("min", elementwise("max", x, low), high),
+    "erfc": lambda x: elementwise("sub", 1, elementwise("erf", x)),
+    "expm1": lambda x: elementwise("sub", elementwise("exp", x), 1),
+    "log1p": lambda x: elementwise("log", elementwise("add", x, 1)),
+    "name": lambda x: elementwise("sign", x),
+    "rsqrt": lambda x: elementwise("div", 1, elementwise("sqrt", x)),
+    "sign": lambda x: elementwise("sub", *(elementwise("real", elementwise(op, x, 0)) for op in ("gt", "lt"))),
+    "square": lambda x: elementwise("mul", x, x),
+}
+
+
+def _flat(traced: Traced) -> graph.Jaxpr:
+    rewrites = {"name": lambda x, name: checkpoint_name(x, name) if name == graph.SIGNS else x}
+    inputs = list(map(widened, traced.call.arrays))
+    return jax.make_jaxpr(lambda inputs: inline(traced.jaxpr, inputs, rewrites, round_to_bfloat16))(inputs)
+
+
+def _moved(x: Node, indices: np.ndarray) -> Node | None:
+    """The view of `x` that has its elements at `indices`, if they are evenly spaced."""
+    if not indices.size or indices.min() < 0:
+        return None if indices.size else nodes.constant(np.zeros(indices.shape))
+    start = np.unravel_index(indices.flat[0], x.shape)
+    ranges, order, shape = {axis: range(first, first + 1) for axis, first in enumerate(map(int, start))}, [], []
+    expected = np.full(indices.shape, indices.flat[0])
+    for axis, size in enumerate(indices.shape):
+        second = indices.take(min(1, size - 1), axis).flat[0]
+        steps = np.subtract(np.unravel_index(second, x.shape), start).tolist()
+        shape.append(size if any(steps) else 1)
+        for source in np.flatnonzero(steps).tolist():
+            ranges[source] = range(ranges[source].start, ranges[source].start + size * steps[source], steps[source])
+            order.append(source)
+        expected += (second - indices.flat[0]) * np.indices(indices.shape, sparse=True)[axis]
+    inside = all(0 <= ranges[axis][-1] < x.shape[axis] for axis in order)
+    if not (inside and (expected == indices).all() and len(order) == len(set(order)) == sum(n > 1 for n in shape)):
+        return None
+    x = nodes.transpose(nodes.sliced(x, ranges), [*order, *(axis for axis in ranges if axis not in order)])
+    return nodes.broadcast(nodes.reshape(x, shape), indices.shape)
+
+
+def _move(equation: graph.Equation, x: Node, others: Sequence[Any]) -> list[Node]:
+    """Runs the operation on each element's index, so that JAX alone need know its parameters."""
+    name, params = equation.primitive.name, equation.params
+    if any(isinstance(other, Node) for other in others):
+        raise Unsupported(f"`{name}` with indices that depend on the input, as in an embedding")
+    if name == "tile":
+        spread = [size for pair in zip(params["reps"], x.shape, strict=True) for size in pair]
+        x = nodes.reshape(x, [size for old in x.shape for size in (1, old)])
+        return [nodes.reshape(nodes.broadcast(x, tuple(spread)), graph.shape(equation.outvars[0]))]
+    params = params | ({"fill_value": -1} if name == "gather" else {})
+    results = equation.primitive.bind(np.arange(x.size, dtype=np.int32).reshape(x.shape), *others, **params)
+    views = [_moved(x, np.asarray(indices)) for indices in jax.tree.leaves(results)]
+    if None in views:
+        raise Unsupported(f"`{name}` with indices that are not evenly spaced")
+    return [view for view in views if view]
+
+
+def _power(x: Node, exponent: int) -> Node:
+    if exponent <= 0:
+        return elementwise("div", 1, _power(x, -exponent)) if exponent else elementwise("pow", x, 0)
+    return x if exponent == 1 else elementwise("mul", _power(x, exponent - 1), x)
+
+
+def _is_nan_test(node: Node) -> bool:
+    return node.op in ("ne", "eq") and node.operands[0] is node.operands[1]
+
+
+def _is_whole(x: Node) -> bool:
+    x = x.operands[0] if x.op == "reshape" else x
+    return x.op == "product" and x.settings.planes > 0 and x.operands[0].op == "sign" and x.settings.border % 1 == 0
+
+
+def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
+    name, params, x = equation.primitive.name, equation.params, operands[0]
+    shape, dtype = graph.shape(equation.outvars[0]), graph.dtype(equation.outvars[0])
+    if name == "reshape":
+        return nodes.reshape(nodes.transpose(x, params["dimensions"]) if params["dimensions"] else x, shape)
+    if name == "concatenate":
+        return nodes.concatenate(operands, params["dimension"])
+    if name == "stack":
+        axis = params["axis"]
+        return nodes.concatenate([nodes.reshape(y, (*shape[:axis], 1, *shape[axis + 1 :])) for y in operands], axis)
+    if name == "pad" and operands[1].op == "constant" and x.kind == "real":
+        return nodes.pad(x, float(operands[1].settings), params["padding_config"])
+    if name == "select_n" and len(operands) == 3 and x.kind == "truth":
+        # A sign passes NaN on like this. Bits cannot, so the exporters test the input instead.
+        keeps_nan = _is_nan_test(x) and x.op == "ne" and x.operands[0] is operands[2] and operands[1].op == "select"
+        return operands[1] if keeps_nan else elementwise("select", *operands)
+    if dtype not in (np.float32, bool):
+        raise Unsupported(f"`{name}` with a result in {dtype}")
+    if name == "convert_element_type":
+        if dtype == np.bool:
+            return x if x.kind == "truth" else elementwise("ne", x, 0)
+        return x if x.kind == "real" else elementwise("real", x)
+    if name == "reduce_precision" and (params["exponent_bits"], params["mantissa_bits"]) == (8, 7):
+        return x if x.op in ("sign", "bfloat16") else elementwise("bfloat16", x)
+    if name == "round" and _is_whole(x):
+        return x
+    if name == "round" and params["rounding_method"] != jax.lax.RoundingMethod.TO_NEAREST_EVEN:
+        return None
+    if name in nodes.LOGICAL:
+        return elementwise(name, *operands)
+    if dtype == np.bool:
+        return None
+    if name in (*nodes.UNARY, *nodes.BINARY):
+        return elementwise(name, *operands)
+    if name in _COMPOSED:
+        return _COMPOSED[name](*operands)
+    if name == "integer_pow":
+        return _power(x, params["y"])
+    if name == "dot_general":
+        return products.dot(x, operands[1], shape, **params)
+    if name == "conv_general_dilated":
+        return products.convolution(x, operands[1], shape, **params)
+    if op := _COMBINES.get(name.removeprefix("reduce_window_")):
+        return products.pool(op, x, shape, **params) if name.startswith("reduce_window_") else None
+    if op := _COMBINES.get(name.removeprefix("reduce_")):
+        kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
+        return nodes.reshape(x if math.prod(kept) == x.size else Node("reduce", [x], kept, (op, params["axes"])), shape)
+    return None
+
+
+def _constants(jaxpr: graph.Jaxpr) -> tuple[list[graph.Equation], dict[int, Any]]:
+    """The equations that depend on the input, and the other values that they or the caller read."""
+    varying, equations = set(map(id, jaxpr.invars)), []
+    for equation in jaxpr.eqns:
+        if varying.intersection(map(id, equation.invars)):
+            varying.update(map(id, equation.outvars))
+            equations.append(equation)
+    read = [*(atom for equation in equations for atom in equation.invars), *jaxpr.outvars]
+    wanted = [atom for atom in read if id(atom) not in varying]
+    values = jax.jit(lambda: graph.replay(jaxpr, [None] * len(jaxpr.invars), wanted=wanted))()
+    return equations, dict(zip(map(id, wanted), jax.device_get(values), strict=True))
+
+
+def _check_batch(free: Traced) -> None:
+    for equation in _flat(free).eqns:
+        if batch.mixes_examples(equation):
+            raise Unsupported(
+                f"`{equation.primitive.name}` over the batch, which makes an example depend on the others"
+            )
+    if any(like.shape[:1] != (free.call.examples,) for like in jax.tree.leaves((free.call, free.result))):
+        raise Unsupported("an input or output whose first axis is not the batch")
+
+
+def lower(trace: Tracer) -> list[Node]:
+    """The model's outputs, for a batch of one. Raises `Unsupported`."""
+    free, jaxpr = trace(None), _flat(trace(1))
+    equations, values = _constants(jaxpr)
+    for index, variable in enumerate(jaxpr.invars):
+        dtype = graph.dtype(variable)
+        if not (dtype in (np.float32, bool) or jnp.issubdtype(dtype, jnp.integer)):
+            raise Unsupported(f"an input in {dtype}")
+        values[id(variable)] = Node("input", [], graph.shape(variable), index, "truth" if dtype == np.bool else "real")
+
+    def read(atoms: Sequence[graph.Atom]) -> list[Node]:
+        found = [values[id(atom)] for atom in atoms]
+        return [value if isinstance(value, Node) else nodes.constant(value) for value in found]
+
+    for equation in equations:
+        if equation.primitive.name in _MOVES:
+            results = _move(equation, read(equation.invars)[0], [values[id(atom)] for atom in equation.invars[1:]])
+        elif result := _compute(equation, read(equation.invars)):
+            results = [result]
+        else:
+            raise Unsupported(f"`{equation.primitive.name}`")
+        values.update(zip(map(id, equation.outvars), results, strict=True))
+    results = read(jaxpr.outvars)
+    if any(map(_is_nan_test, nodes.in_order(results))):
+        raise Unsupported("a test for NaN")
+    _check_batch(free)
+    thresholds.pack_inputs(results)
+    return results

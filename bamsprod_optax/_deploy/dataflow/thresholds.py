@@ -1,0 +1,114 @@
+"""Gives each product of signs its input as bits, and moves the comparison as early as it can go.
+
+`f(x) >= level` is `(x >= other) != flip` for any `f` that only rises or only falls. Bisecting through `f` itself finds
+`other` with the rounding of `f`, so the result does not change.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from bamsprod_optax._deploy.dataflow import nodes
+from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold
+from bamsprod_optax._quant.bits import WORD
+
+# Each is monotonic in its first operand when the others are constant.
+_MONOTONIC: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "max": np.maximum,
+    "min": np.minimum,
+    "neg": np.negative,
+    "round": np.rint,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "le": np.less_equal,
+    "lt": np.less,
+    "ne": np.not_equal,  # of a truth value only
+    "real": np.float32,
+    "select": lambda truth, no, yes: np.where(truth, yes, no),
+    "sign": lambda x: np.where(x >= 0, 1, -1),
+    "bfloat16": lambda x: x.astype(jnp.bfloat16).astype(np.float32),
+}
+_LARGEST = int(np.finfo(np.float32).max.view(np.int32))
+
+
+def _nth_float(rank: np.ndarray) -> np.ndarray:
+    """Counted from zero. Subnormal numbers count as zero, as they do in XLA."""
+    size = np.abs(rank).astype(np.int32).view(np.float32)
+    return np.where(size < np.finfo(np.float32).tiny, 0, np.where(rank < 0, -size, size))
+
+
+def _solve(is_set: Callable[[np.ndarray], np.ndarray], channels: int) -> Threshold:
+    low, high = np.full(channels, -_LARGEST), np.full(channels, _LARGEST)
+    with np.errstate(all="ignore"):
+        top = is_set(_nth_float(high))
+        for _ in range(32):
+            middle = (low + high) // 2
+            reached = is_set(_nth_float(middle)) == top
+            low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
+    return Threshold(_nth_float(high), ~top)
+
+
+def _per_channel(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
+    array = nodes.compact(array)
+    return np.broadcast_to(array.ravel(), shape[-1]) if array.shape[-1:] in ((), (array.size,)) else None
+
+
+def _before(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
+    """The same bits from an elementwise node's one varying operand."""
+    x, *others = varying = [operand for operand in node.operands if operand.op != "constant"] or [node]
+    if node.op not in _MONOTONIC or others or x is node or x.shape != node.shape:
+        return None
+    values = [None if each in varying else _per_channel(each.settings, node.shape) for each in node.operands]
+    if any(value is not None and not np.isfinite(value).all() for value in values):
+        return None
+    if sum(value is None for value in values) > 1 or (node.op == "ne" and x.kind != "truth"):
+        return None
+    if node.op in ("div", "select") and (values[0] is not None or (node.op == "div" and not np.all(values[1]))):
+        return None
+
+    def is_set(trial: np.ndarray) -> np.ndarray:
+        trial = trial >= 1 if x.kind == "truth" else trial
+        result = _MONOTONIC[node.op](*(trial if value is None else value for value in values))
+        return (result >= threshold.level) != threshold.flip
+
+    return x, _solve(is_set, node.shape[-1])
+
+
+def _bits(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | None]]) -> Node:
+    """It stops at a real value that something else reads, since that is computed anyway."""
+    while (len(readers[x]) == 1 or x.kind == "truth") and (earlier := _before(x, threshold)):
+        x, threshold = earlier
+    here = Node("above", [x], x.shape, threshold, "bits")
+    if len(readers[x]) > 1 or not x.operands:
+        return here
+    inner = x.operands[0]
+    if x.op == "pool" and x.settings[0] == "max":
+        unflipped = Threshold(threshold.level, np.zeros_like(threshold.flip))
+        return Node("any", [_bits(inner, unflipped, readers)], x.shape, (x.settings[1], threshold.flip), "bits")
+    if x.op == "reshape" and inner.shape:
+        level, flip = (_per_channel(np.broadcast_to(t, x.shape).reshape(inner.shape), inner.shape) for t in threshold)
+        if level is not None and flip is not None:
+            found = _bits(inner, Threshold(level, flip), readers)
+            # Regrouping bits costs more than packing, so it must save a product from writing its sums.
+            if inner.shape[-1] % WORD == 0 or found.op != "above" or found.operands[0].op == "product":
+                return nodes.reshape(found, x.shape)
+    return here
+
+
+def pack_inputs(results: Sequence[Node]) -> None:
+    """In place."""
+    readers = nodes.readers_of(results)
+    packed: dict[Node, Node] = {}
+    for node in readers:
+        if node.op == "product" and node.settings.planes and node.settings.border in (-1, 0, 1):
+            (x,) = node.operands
+            if x.op == "sign" and x not in packed:
+                signs = Threshold(np.zeros(x.shape[-1], np.float32), np.zeros(x.shape[-1], bool))
+                packed[x] = _bits(x.operands[0], signs, readers)
+            node.operands = [packed.get(x, x)]

@@ -1,0 +1,242 @@
+"""Writes nodes as ONNX. Signs are truth values, and meet packed weights in `MatMulInteger`. Channels stay last."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bamsprod_optax._deploy.dataflow import nodes
+from bamsprod_optax._deploy.dataflow.nodes import Node
+from bamsprod_optax._deploy.onnx.builder import Builder, Slots, sizes
+from bamsprod_optax._quant.packed import Shape
+
+_RENAMED = dict(logistic="Sigmoid", ge="GreaterOrEqual", gt="Greater", le="LessOrEqual", lt="Less", eq="Equal")
+_REDUCTIONS = {"add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
+# ONNX Runtime repeats a short vector slowly, so a constant is spread over an example of up to this size.
+_SPREAD = 2**16
+
+
+class _Tensor(NamedTuple):
+    """A node's elements for each example in turn, as `name * scale + shift`.
+
+    Each operation is a pass over memory, so those that follow a product of signs are gathered in the two constants.
+    Its sums are small whole numbers, which lose little by that.
+    """
+
+    name: str
+    shape: Shape  # after a free first axis
+    scale: Any = None
+    shift: Any = None
+
+
+def _tail(shape: Shape) -> Shape:
+    """Without the first axis, if the batch can take its place."""
+    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape
+
+
+def _slopes(node: Node) -> tuple[Node, Node] | None:
+    """`x` and the slopes, if `node` is `x` where that is positive, and else `slopes * x`."""
+    test, low, x = node.operands
+    if test.op in ("gt", "ge") and test.operands[0] is x and low.op == "mul" and x in low.operands:
+        zero, slopes = test.operands[1], low.operands[low.operands[0] is x]
+        if zero.op == slopes.op == "constant" and not zero.settings.any():
+            return x, slopes
+    return None
+
+
+class _Writer:
+    def __init__(self, results: Sequence[Node], inputs: Slots):
+        self.graph, self.inputs, self.readers = Builder(), inputs, nodes.readers_of(results)
+        self.add, self.cast, self.tensors = self.graph.add, self.graph.cast, dict[Node, _Tensor]()
+        for node in self.readers:
+            if node.op != "constant":
+                self.tensors[node] = self._write(node)
+
+    def read(self, node: Node, shape: Sequence[int]) -> str:
+        """With `shape` after a free first axis."""
+        if node.op == "constant":  # One for each example.
+            full = self.add("Concat", self.add("Shape", next(iter(self.inputs)), end=1), sizes(*node.shape), axis=0)
+            return self.add("Reshape", self.add("Expand", node.settings, full), sizes(-1, *shape))
+        name, held, scale, shift = self.tensors[node]
+        name = name if scale is None else self.add("Mul", name, scale)
+        name = name if shift is None else self.add("Add", name, shift)
+        return name if held == tuple(shape) else self.add("Reshape", name, sizes(-1, *shape))
+
+    def _constant(self, value: np.ndarray, shape: Shape) -> str | np.ndarray:
+        if (value := nodes.compact(value)).size == 1:
+            return value.reshape(())
+        value = value.reshape(value.shape[-len(shape) :])
+        return self.add("Expand", value, sizes(*shape)) if math.prod(shape) <= _SPREAD else value
+
+    def _gathered(self, node: Node, shape: Shape) -> _Tensor | None:
+        """A sum or product whose operand still has its shift to come."""
+        for x, other in (node.operands, node.operands[::-1])[: 1 + (node.op != "sub")]:
+            held = self.tensors.get(x)
+            if held is None or held.shift is None or (x.shape, held.shape) != (node.shape, shape):
+                continue
+            if other.op == "constant":
+                value = self._constant(other.settings, shape)
+                held = held._replace(shift=self.add(node.op.capitalize(), held.shift, value))
+                if node.op != "mul":
+                    return held
+                return held._replace(scale=value if held.scale is None else self.add("Mul", held.scale, value))
+            if node.op == "add" and other.shape == node.shape:
+                scaled = held.name if held.scale is None else self.add("Mul", held.name, held.scale)
+                return _Tensor(self.add("Add", scaled, self.read(other, shape)), shape, None, held.shift)
+        return None
+
+    def _elementwise(self, node: Node, shape: Shape) -> str:
+        def operand(x: Node) -> Any:
+            if x.op == "constant":
+                return self._constant(x.settings, shape)
+            return self.read(x, ((1,) * len(shape) + x.shape)[len(x.shape) :])
+
+        if node.op == "select" and (found := _slopes(node)):  # `Where` and `PRelu` are several times slower.
+            x, slopes = map(operand, found)
+            if found[1].settings.max() <= 1:
+                return self.add("Max", x, self.add("Mul", x, slopes))
+            positive = self.add("Relu", x)
+            return self.add("Add", positive, self.add("Mul", self.add("Sub", x, positive), slopes))
+        x, *others = operands = list(map(operand, node.operands))
+        if node.op == "select" and node.kind == "truth":
+            return self.cast(self.add("Where", x, *(self.cast(y, np.uint8) for y in others[::-1])), bool)
+        if node.op == "select":
+            return self.add("Where", x, *others[::-1])
+        if node.op == "sign":
+            return self.add("Where", self.add("GreaterOrEqual", x, np.float32(0)), np.float32(1), np.float32(-1))
+        if node.op in ("real", "bfloat16"):
+            return self.cast(self.cast(x, jnp.bfloat16) if node.op == "bfloat16" else x, np.float32)
+        if node.op == "ne":
+            return self.add("Not", self.add("Equal", *operands))
+        return self.add(_RENAMED.get(node.op, node.op.capitalize()), *operands)
+
+    def _pixels(self, x: Node) -> str:
+        return self.read(x, (x.shape[1] * x.shape[2], x.shape[3]))
+
+    def _sign_sums(self, node: Node, negated: np.ndarray) -> tuple[str, str | np.ndarray]:
+        """The sums are an int32 tensor plus a constant.
+
+        Inputs are 0 or 1, so a sum of signs is twice their product with the kernel, less that of all ones.
+        """
+        (x,), (kernel, planes, window, border) = node.operands, node.settings
+        kernel = np.where(negated, -kernel, kernel).reshape(-1, kernel.shape[-1])
+        doubled, shift = self.graph.unpacked(kernel, planes, 2), -kernel.sum(0).astype(np.int32)
+        if not window:
+            return self.add("MatMulInteger", self.cast(self.read(x, _tail(x.shape)), np.uint8), doubled), shift
+
+        def convolve(pixels: str, border: bool) -> str:
+            found = self.graph.windows(pixels, window, x.shape[1:3], node.shape[1:3], np.uint8(border))
+            rows = self.add("Reshape", self.add("Gather", *found, axis=1), sizes(-1, *node.shape[1:3], len(kernel)))
+            return self.add("MatMulInteger", rows, doubled)
+
+        sums = convolve(self.cast(self._pixels(x), np.uint8), border > 0)
+        if border or not any(window.before + window.after):
+            return sums, self._constant(shift, node.shape[1:])
+        ones = self.add("Expand", np.uint8(1), sizes(1, x.shape[1] * x.shape[2], x.shape[3]))
+        return sums, self.add("Div", convolve(ones, False), np.int32(-2))
+
+    def _real_product(self, node: Node) -> str:
+        (x,), (kernel, planes, window, border) = node.operands, node.settings
+        kernel = kernel.reshape(*window.size, *kernel.shape[1:]).transpose(3, 2, 0, 1) if window else kernel[0]
+        weights = self.cast(self.graph.unpacked(kernel, planes, 1), np.float32) if planes else kernel
+        if not window:
+            return self.add("MatMul", self.read(x, _tail(x.shape)), weights)
+        image, pads = self.add("Transpose", self.read(x, x.shape[1:]), perm=(0, 3, 1, 2)), window.before + window.after
+        if border:
+            widths = sizes(0, 0, *window.before, 0, 0, *window.after)
+            image, pads = self.add("Pad", image, widths, np.float32(border)), (0,) * 4
+        sums = self.add("Conv", image, weights, strides=window.strides, dilations=window.dilation, pads=pads)
+        return self.add("Transpose", sums, perm=(0, 2, 3, 1))
+
+    def _product(self, node: Node) -> _Tensor:
+        shape = node.shape[1:] if node.settings.window else _tail(node.shape)
+        if node.operands[0].kind != "bits":
+            return _Tensor(self._real_product(node), shape)
+        sums, shift = self._sign_sums(node, np.array(False))
+        return _Tensor(self.cast(sums, np.float32), shape, None, self.cast(shift, np.float32))
+
+    def _flipped(self, truths: str, flip: np.ndarray, shape: Shape) -> _Tensor:
+        return _Tensor(self.add("Xor", truths, self._constant(flip, shape)) if flip.any() else truths, shape)
+
+    def _above(self, node: Node) -> _Tensor:
+        (x,), (level, flip), shape = node.operands, node.settings, _tail(node.shape)
+        if self.readers[x] == [node] and x.op == "product" and x.operands[0].kind == "bits":
+            sums, shift = self._sign_sums(x, flip)
+            level = np.ceil(level.clip(-(2**24), 2**24)).astype(np.int32)
+            least = self.add("Sub", np.where(flip, 1 - level, level), shift)
+            return _Tensor(self.add("GreaterOrEqual", sums, least), self.tensors[x].shape)
+        values = self.cast(self.read(x, shape), np.float32) if x.kind == "truth" else self.read(x, shape)
+        return self._flipped(self.add("GreaterOrEqual", values, self._constant(level, shape)), flip, shape)
+
+    def _pool(self, node: Node) -> _Tensor:
+        (x,), shape = node.operands, node.shape[1:]
+        if node.op == "any":
+            window, flip = node.settings
+            pixels, places = self.graph.windows(self._pixels(x), window, x.shape[1:3], shape[:2], np.bool(False))
+            places = self.add("Reshape", places, sizes(*shape[:2], -1))
+            taps = (self.add("Gather", places, np.int32(tap), axis=2) for tap in range(math.prod(window.size)))
+            parts = (self.add("Gather", pixels, tap, axis=1) for tap in taps)
+            return self._flipped(functools.reduce(functools.partial(self.add, "Or"), parts), flip, shape)
+        (op, window), border = node.settings, np.float32(0 if node.settings[0] == "add" else -np.inf)
+        pixels, places = self.graph.windows(self._pixels(x), window, x.shape[1:3], shape[:2], border)
+        patches = self.add("Gather", pixels, self.add("Transpose", places, perm=(2, 3, 0, 1)), axis=1)
+        return _Tensor(self.add(_REDUCTIONS[op], patches, sizes(1, 2), keepdims=0), shape)
+
+    def _along_axes(self, node: Node) -> str:
+        """With all of the node's axes, after the batch."""
+        x, *others = (self.read(operand, operand.shape) for operand in node.operands)
+        if node.op == "transpose":
+            return self.add("Transpose", x, perm=(0, *(axis + 1 for axis in node.settings)))
+        if node.op == "broadcast":
+            return self.add("Expand", x, sizes(1, *node.shape))
+        if node.op == "concatenate":
+            return self.add("Concat", x, *others, axis=node.settings + 1)
+        if node.op == "reduce":
+            return self.add(_REDUCTIONS[node.settings[0]], x, sizes(*node.settings[1]) + 1)
+        if node.op == "slice":
+            bounds = [(r.start, r.stop if r.stop >= 0 else -(2**62), a, r.step) for a, r in enumerate(node.settings, 1)]
+            return self.add("Slice", x, *np.array(bounds, np.int64).T)
+        (places, value), shape = node.settings, node.operands[0].shape
+        for axis, (place, size) in enumerate(zip(places, node.shape, strict=True)):
+            if size > shape[axis]:  # The element after the last is the padding.
+                indices = np.full(size, shape[axis], np.int32)
+                indices[place] = range(shape[axis])
+                x = self.add("Pad", x, sizes(0, 1), np.float32(value), sizes(axis + 1))
+                x = self.add("Gather", x, indices, axis=axis + 1)
+        return x
+
+    def _write(self, node: Node) -> _Tensor:
+        if node.op == "input":
+            name, like = list(self.inputs.items())[node.settings]
+            return _Tensor(name if like.dtype in (bool, np.float32) else self.cast(name, np.float32), node.shape[1:])
+        if node.op in nodes.ELEMENTWISE:
+            shape = _tail(node.shape)
+            gathered = node.op in ("add", "sub", "mul") and self._gathered(node, shape)
+            return gathered or _Tensor(self._elementwise(node, shape), shape)
+        if node.op == "reshape":
+            return self.tensors[node.operands[0]]
+        if node.op == "above":
+            return self._above(node)
+        if node.op in ("any", "pool"):
+            return self._pool(node)
+        return self._product(node) if node.op == "product" else _Tensor(self._along_axes(node), node.shape)
+
+    def output(self, node: Node, like: jax.ShapeDtypeStruct) -> str:
+        y = self.read(node, node.shape[1:])
+        if like.dtype != np.float32:
+            return self.cast(y, like.dtype)
+        for name, x in self.inputs.items():
+            if x.dtype == np.float32:  # Signs cannot carry NaN, so it goes around them.
+                total = self.add("ReduceSum", name, sizes(*range(1, x.ndim)), noop_with_empty_axes=1)
+                total = total if x.ndim == like.ndim else self.add("Reshape", total, sizes(-1, *[1] * (like.ndim - 1)))
+                y = self.add("Add", y, self.add("Sub", total, total))
+        return y
+
+
+def write(results: Sequence[Node], inputs: Slots, outputs: Slots) -> Any:
+    writer = _Writer(results, inputs)
+    return writer.graph.model(list(map(writer.output, results, outputs.values())), inputs, outputs)

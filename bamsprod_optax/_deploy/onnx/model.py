@@ -1,0 +1,50 @@
+"""Chooses how to write an ONNX file, names its inputs and outputs, and runs it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from bamsprod_optax._checks import optional_import
+from bamsprod_optax._deploy.dataflow import lowering, nodes
+from bamsprod_optax._deploy.inlining import widened
+from bamsprod_optax._deploy.onnx import converted, direct
+from bamsprod_optax._deploy.onnx.builder import Slots
+from bamsprod_optax._deploy.tracing import Tracer
+
+
+def _slots(tree: Any, default: str, taken: Sequence[str] = ()) -> Slots:
+    """An array is named after its keyword, dictionary keys or fields. Otherwise it is numbered."""
+    found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if isinstance(x, jax.ShapeDtypeStruct)]
+    names = ["_".join(str(getattr(key, "key", getattr(key, "name", ""))) for key in path) for path, _ in found]
+    names = [name.strip("_/") for name in names]
+    numbered = [f"{default}_{index}" for index in range(len(found))] if len(found) > 1 else [default]
+    names = [name if name and names.count(name) == 1 else other for name, other in zip(names, numbered, strict=True)]
+    while len({*names, *taken}) < len(names) + len(taken):
+        names = numbered = [f"{name}_" for name in numbered] if names == numbered else numbered
+    return {name: widened(x) for name, (_, x) in zip(names, found, strict=True)}
+
+
+def convert(trace: Tracer) -> bytes:
+    optional_import("onnxruntime", "onnx")
+    jaxpr, free, result = trace(None)
+    inputs = _slots(free.arguments(), "input")
+    outputs = _slots(result, "output", list(inputs))
+    try:
+        model = direct.write(lowering.lower(trace), inputs, outputs)
+    except nodes.Unsupported:
+        model = converted.write(jaxpr, inputs, outputs)
+    return model.SerializeToString()
+
+
+def run(data: bytes, inputs: Sequence[Any]) -> Any:
+    onnxruntime = optional_import("onnxruntime", "onnx")
+    try:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3  # It warns of constants that its own rewrites leave unread.
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        arrays = (widened(np.asarray(x)) for x in inputs)
+        return session.run(None, {slot.name: x for slot, x in zip(session.get_inputs(), arrays, strict=True)})
+    except Exception as error:  # Its errors share no base class.
+        raise ValueError(f"ONNX Runtime cannot run this model ({error}). Export it as .stablehlo.") from error
