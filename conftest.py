@@ -7,6 +7,8 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Otherwise the first of pytest's processes takes three quarters of a GPU's memory.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Exact sums and thresholds depend on the machine code, and the rest of these run for longer than they compile.
 OPTIMISED = "freeze", "fast_paths", "generated", "packed_array", "stored_models", "check", "optimizer_maths", "docs"
@@ -26,6 +28,13 @@ def pytest_collection_modifyitems(config, items):
     dropped = [case for cases in sampled for index, case in enumerate(cases) if index % 5]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _float32_products():
+    """The tolerances are float32's, and by default an accelerator rounds a product's operands to fewer bits."""
+    if jax.default_backend() != "cpu":
+        jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(autouse=True, scope="module")

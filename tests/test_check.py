@@ -7,7 +7,8 @@ from bamsprod_optax._kernels import bitwise
 
 
 def run():
-    runpy.run_module("bamsprod_optax.check", run_name="__main__")
+    with jax.default_matmul_precision(None):  # As users run it.
+        runpy.run_module("bamsprod_optax.check", run_name="__main__")
 
 
 def test_this_device_passes(capsys):

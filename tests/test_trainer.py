@@ -131,6 +131,8 @@ def test_voting_lifts_each_images_shadows_onto_a_grid():
 )
 def test_errors_are_one_line_and_write_nothing(tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
+    if jax.default_backend() != "cpu":  # Only CPUs are simulated.
+        monkeypatch.setattr(jax, "device_count", lambda: 8)
     with pytest.raises(SystemExit, match=f"^bamsprod: .*{message}"):
         run(*arguments)
     assert not list(tmp_path.iterdir())
