@@ -9,16 +9,18 @@ import jax
 import numpy as np
 
 
-def milliseconds(functions: dict[str, Callable[[], object]], calls: int, rounds: int = 7) -> dict[str, float]:
+def milliseconds(
+    functions: dict[str, Callable[[], object]], calls: int, rounds: int = 7, wait: Callable = jax.block_until_ready
+) -> dict[str, float]:
     """The median over rounds of the mean time of a call. One more round comes first, as a warm-up."""
     times = {name: [] for name in functions}
     for _ in range(rounds + 1):
         for name, function in functions.items():
             start = time.perf_counter()
             for _ in range(calls):
-                jax.block_until_ready(function())
+                wait(function())
             times[name].append((time.perf_counter() - start) / calls)
-    return {name: round(1000 * float(np.median(values[1:])), 4) for name, values in times.items()}
+    return {name: round(1000 * float(np.median(values[1:])), 5) for name, values in times.items()}
 
 
 def stepper(step: Callable, carry: tuple, *inputs: object) -> Callable[[], object]:

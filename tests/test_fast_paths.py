@@ -13,8 +13,9 @@ from flax import nnx
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax._deploy import latency
 from bamsprod_optax._model.calls import Call
-from tests.helpers import assert_equal, normal
+from tests.helpers import assert_equal, normal, signs
 from tests.models import IMAGES, Scanned, net
 
 
@@ -130,6 +131,23 @@ def test_a_usual_call_goes_straight_to_compiled_code_that_takes_only_the_stored_
     assert "optimization_barrier" not in str(jax.make_jaxpr(frozen)(IMAGES))  # It guards the spare arrays.
     monkeypatch.delattr(Call, "of")
     assert_equal(frozen(IMAGES), expected)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU has threads to wake")
+def test_one_small_example_is_compiled_for_one_thread(monkeypatch):
+    monkeypatch.setitem(latency._OPTIONS, "a_mark", True)
+    frozen, x = bnn.freeze(dense(64, 512)), normal(0, 1, 2048, 64)
+    expected = signs(x) @ dense(64, 512).kernel[...].unpack()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="a_mark"):
+        frozen(x[:, 0])
+    assert_equal(frozen(x), expected)
+    assert_equal(frozen(x[0, :2]), expected[0, :2])
+
+
+def test_one_small_example_runs_under_any_transform():
+    frozen, x = bnn.freeze(dense()), normal(0, 1, 64)
+    results = frozen(x), jax.jit(lambda: frozen(x))(), jax.jit(lambda f: f(x))(frozen), jax.vmap(frozen)(x[None])[0]
+    assert_equal(results, [signs(x) @ dense().kernel[...].unpack()] * 4)
 
 
 def test_a_frozen_model_traces_once_for_each_kind_of_call_and_is_freed():

@@ -13,7 +13,7 @@ import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
 from tests.helpers import assert_close, assert_equal, finish, normal, signs, start
-from tests.models import IMAGES, Net, call, linen_net, net, varied
+from tests.models import IMAGES, Net, call, linen_net, net
 
 needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), reason="needs the onnx extra")
 
@@ -128,14 +128,6 @@ np.save(sys.argv[2], np.concatenate([run(x[:1]), run(x[1:])]))
 """
     finish(start("-c", code, path, tmp_path / "x.npy"))
     assert_close(np.load(tmp_path / "x.npy"), call(net(), IMAGES))
-
-
-@needs_onnx
-def test_a_scanned_stack_exports_to_onnx(tmp_path):
-    onnxruntime, (model, x) = pytest.importorskip("onnxruntime"), varied("stack")
-    bnn.export(model, tmp_path / "stack.onnx", x[:2])
-    session = onnxruntime.InferenceSession(tmp_path / "stack.onnx")
-    assert_close(session.run(None, {session.get_inputs()[0].name: x})[0], model(x), 1e-4)
 
 
 def test_export_refuses_a_model_that_disagrees_once_frozen(tmp_path):

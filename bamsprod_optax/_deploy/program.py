@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from bamsprod_optax._deploy import folding, layout
+from bamsprod_optax._deploy import folding, latency, layout
 from bamsprod_optax._model.calls import Call, shapes_of
 from bamsprod_optax._model.network import Arrays, Network, Settings, Trace, is_input, join, owner
 from bamsprod_optax._quant import sharding
@@ -44,7 +44,11 @@ class Program:
     @functools.cached_property
     def compiled_for_arrays(self) -> Callable[[Arrays, tuple], Any]:
         """For the usual call. Making a `Call` takes as long as a small layer."""
-        return jax.jit(lambda stored, inputs: self.run(stored, Call.of(inputs, {})))
+        # A packed convolution has work enough for several threads.
+        jit: Any = (
+            jax.jit if any(layer.settings["kind"] == "conv" for layer in self.network.layers.values()) else latency.jit
+        )
+        return jit(lambda stored, inputs: self.run(stored, Call.of(inputs, {})))
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

@@ -166,6 +166,15 @@ def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
         return jax.tree.leaves(equation.primitive.bind(*functions, *operands, **params))
 
 
+def needed_for(jaxpr: Jaxpr, wanted: Sequence[Atom]) -> list[Equation]:
+    needed, equations = set(map(id, wanted)), []
+    for equation in reversed(jaxpr.eqns):
+        if needed.intersection(map(id, equation.outvars)):
+            needed.update(map(id, equation.invars))
+            equations.append(equation)
+    return equations[::-1]
+
+
 def replay(
     jaxpr: Jaxpr,
     inputs: Sequence[Any],
@@ -173,13 +182,7 @@ def replay(
     wanted: Sequence[Atom] | None = None,
 ) -> list[Any]:
     """Evaluates each equation by `rule`. Given `wanted`, it evaluates just what those values need."""
-    equations = jaxpr.eqns
-    if wanted is not None:
-        needed, equations = set(map(id, wanted)), []
-        for equation in reversed(jaxpr.eqns):
-            if needed.intersection(map(id, equation.outvars)):
-                needed.update(map(id, equation.invars))
-                equations.insert(0, equation)
+    equations = jaxpr.eqns if wanted is None else needed_for(jaxpr, wanted)
     variables, constants = [*jaxpr.constvars, *jaxpr.invars], getattr(jaxpr, "consts", ())
     values = dict(zip(map(id, variables), [*constants, *inputs], strict=True))
 

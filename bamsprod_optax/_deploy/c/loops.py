@@ -86,7 +86,7 @@ class Loop:
 
         def element(index: int, view: View) -> str:
             terms = term("example", view.base.size) if isinstance(view.base, Buffer) else []
-            terms += [str(view.offset)] * (view.offset != 0)
+            terms += [str(view.offset)] if view.offset else []
             terms += [text for axis, (_, strides) in enumerate(axes) for text in term(f"i{axis}", strides[index])]
             array = names[view.base] if isinstance(view.base, Buffer) else view.base
             return f"{array}[{' + '.join(terms) or 0}]"

@@ -127,7 +127,7 @@ class Plan:
 
     def _product(self, node: Node, then: Threshold | None, result: Buffer) -> None:
         (x,), (kernel, planes, sliding, _) = node.operands, node.settings
-        buffers, patch = [self._whole(x), result], kernel[..., 0].size if sliding else 0
+        buffers, patch = [self._whole(x), result], kernel[..., 0].size if sliding else 1
         if x.kind == "bits":
             function = "sign_product"
         else:

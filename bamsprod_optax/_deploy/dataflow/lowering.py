@@ -143,7 +143,7 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
 def _constants(jaxpr: graph.Jaxpr) -> tuple[list[graph.Equation], dict[int, Any]]:
     """The equations that depend on the input, and the other values that they or the caller read."""
     varying, equations = set(map(id, jaxpr.invars)), []
-    for equation in jaxpr.eqns:
+    for equation in graph.needed_for(jaxpr, jaxpr.outvars):
         if varying.intersection(map(id, equation.invars)):
             varying.update(map(id, equation.outvars))
             equations.append(equation)
@@ -154,11 +154,11 @@ def _constants(jaxpr: graph.Jaxpr) -> tuple[list[graph.Equation], dict[int, Any]
 
 
 def _check_batch(free: Traced) -> None:
-    for equation in _flat(free).eqns:
-        if batch.mixes_examples(equation):
-            raise Unsupported(
-                f"`{equation.primitive.name}` over the batch, which makes an example depend on the others"
-            )
+    jaxpr = _flat(free)
+    mixing = [each.primitive.name for each in graph.needed_for(jaxpr, jaxpr.outvars) if batch.mixes_examples(each)]
+    if mixing:
+        named = next((f"`{name}`" for name in mixing if name != "dim_as_value"), "a count")
+        raise Unsupported(f"{named} over the batch, which makes an example depend on the others")
     if any(like.shape[:1] != (free.call.examples,) for like in jax.tree.leaves((free.call, free.result))):
         raise Unsupported("an input or output whose first axis is not the batch")
 

@@ -109,6 +109,8 @@ def pool(op: str, x: Node, shape: Shape, **params: Any) -> Node:
     active = [axis for axis in range(len(shape)) if settings[0][axis] * settings[1][axis] > 1 or any(settings[3][axis])]
     if not active:
         return x
+    if all(shape[axis] == 1 and settings[0][axis] == x.shape[axis] and not any(settings[3][axis]) for axis in active):
+        return Node("reduce", [x], shape, (op, tuple(active)))
     first, last = active[0], active[-1] + 1
     window = _window(*(setting[first:last] for setting in settings))
 

@@ -23,14 +23,15 @@ _SPREAD = 2**16
 class _Tensor(NamedTuple):
     """A node's elements for each example in turn, as `name * scale + shift`.
 
-    Each operation is a pass over memory, so those that follow a product of signs are gathered in the two constants.
-    Its sums are small whole numbers, which lose little by that.
+    Each operation is a pass over memory, so those that follow a product are gathered in the two constants. That
+    rounds about as much as the product does.
     """
 
     name: str
     shape: Shape  # after a free first axis
     scale: Any = None
     shift: Any = None
+    gathers: bool = False
 
 
 def _tail(shape: Shape) -> Shape:
@@ -61,7 +62,7 @@ class _Writer:
         if node.op == "constant":  # One for each example.
             full = self.add("Concat", self.add("Shape", next(iter(self.inputs)), end=1), sizes(*node.shape), axis=0)
             return self.add("Reshape", self.add("Expand", node.settings, full), sizes(-1, *shape))
-        name, held, scale, shift = self.tensors[node]
+        name, held, scale, shift, _ = self.tensors[node]
         name = name if scale is None else self.add("Mul", name, scale)
         name = name if shift is None else self.add("Add", name, shift)
         return name if held == tuple(shape) else self.add("Reshape", name, sizes(-1, *shape))
@@ -73,20 +74,22 @@ class _Writer:
         return self.add("Expand", value, sizes(*shape)) if math.prod(shape) <= _SPREAD else value
 
     def _gathered(self, node: Node, shape: Shape) -> _Tensor | None:
-        """A sum or product whose operand still has its shift to come."""
+        """A sum or product that can join its operand's constants."""
         for x, other in (node.operands, node.operands[::-1])[: 1 + (node.op != "sub")]:
             held = self.tensors.get(x)
-            if held is None or held.shift is None or (x.shape, held.shape) != (node.shape, shape):
+            if held is None or not held.gathers or (x.shape, held.shape) != (node.shape, shape):
                 continue
             if other.op == "constant":
                 value = self._constant(other.settings, shape)
-                held = held._replace(shift=self.add(node.op.capitalize(), held.shift, value))
+                if held.shift is not None or node.op != "mul":
+                    shift = np.float32(0) if held.shift is None else held.shift
+                    held = held._replace(shift=self.add(node.op.capitalize(), shift, value))
                 if node.op != "mul":
                     return held
                 return held._replace(scale=value if held.scale is None else self.add("Mul", held.scale, value))
             if node.op == "add" and other.shape == node.shape:
                 scaled = held.name if held.scale is None else self.add("Mul", held.name, held.scale)
-                return _Tensor(self.add("Add", scaled, self.read(other, shape)), shape, None, held.shift)
+                return held._replace(name=self.add("Add", scaled, self.read(other, shape)), scale=None)
         return None
 
     def _elementwise(self, node: Node, shape: Shape) -> str:
@@ -155,9 +158,9 @@ class _Writer:
     def _product(self, node: Node) -> _Tensor:
         shape = node.shape[1:] if node.settings.window else _tail(node.shape)
         if node.operands[0].kind != "bits":
-            return _Tensor(self._real_product(node), shape)
+            return _Tensor(self._real_product(node), shape, gathers=True)
         sums, shift = self._sign_sums(node, np.array(False))
-        return _Tensor(self.cast(sums, np.float32), shape, None, self.cast(shift, np.float32))
+        return _Tensor(self.cast(sums, np.float32), shape, None, self.cast(shift, np.float32), True)
 
     def _flipped(self, truths: str, flip: np.ndarray, shape: Shape) -> _Tensor:
         return _Tensor(self.add("Xor", truths, self._constant(flip, shape)) if flip.any() else truths, shape)
@@ -174,17 +177,14 @@ class _Writer:
 
     def _pool(self, node: Node) -> _Tensor:
         (x,), shape = node.operands, node.shape[1:]
-        if node.op == "any":
-            window, flip = node.settings
-            pixels, places = self.graph.windows(self._pixels(x), window, x.shape[1:3], shape[:2], np.bool(False))
-            places = self.add("Reshape", places, sizes(*shape[:2], -1))
-            taps = (self.add("Gather", places, np.int32(tap), axis=2) for tap in range(math.prod(window.size)))
-            parts = (self.add("Gather", pixels, tap, axis=1) for tap in taps)
-            return self._flipped(functools.reduce(functools.partial(self.add, "Or"), parts), flip, shape)
-        (op, window), border = node.settings, np.float32(0 if node.settings[0] == "add" else -np.inf)
+        (op, window), flip = (("or", node.settings[0]), node.settings[1]) if node.op == "any" else (node.settings, None)
+        border = {"or": np.False_, "add": np.float32(0), "max": np.float32(-np.inf)}[op]
         pixels, places = self.graph.windows(self._pixels(x), window, x.shape[1:3], shape[:2], border)
-        patches = self.add("Gather", pixels, self.add("Transpose", places, perm=(2, 3, 0, 1)), axis=1)
-        return _Tensor(self.add(_REDUCTIONS[op], patches, sizes(1, 2), keepdims=0), shape)
+        places = self.add("Reshape", places, sizes(*shape[:2], -1))
+        taps = (self.add("Gather", places, np.int32(tap), axis=2) for tap in range(math.prod(window.size)))
+        parts = (self.add("Gather", pixels, tap, axis=1) for tap in taps)
+        pooled = functools.reduce(functools.partial(self.add, op.capitalize()), parts)
+        return _Tensor(pooled, shape) if flip is None else self._flipped(pooled, flip, shape)
 
     def _along_axes(self, node: Node) -> str:
         """With all of the node's axes, after the batch."""

@@ -17,12 +17,14 @@ from bamsprod_optax._deploy.tracing import Tracer
 def _slots(tree: Any, default: str, taken: Sequence[str] = ()) -> Slots:
     """An array is named after its keyword, dictionary keys or fields. Otherwise it is numbered."""
     found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if isinstance(x, jax.ShapeDtypeStruct)]
-    names = ["_".join(str(getattr(key, "key", getattr(key, "name", ""))) for key in path) for path, _ in found]
-    names = [name.strip("_/") for name in names]
-    numbered = [f"{default}_{index}" for index in range(len(found))] if len(found) > 1 else [default]
-    names = [name if name and names.count(name) == 1 else other for name, other in zip(names, numbered, strict=True)]
-    while len({*names, *taken}) < len(names) + len(taken):
-        names = numbered = [f"{name}_" for name in numbered] if names == numbered else numbered
+    names: list[str] = []
+    for index, (path, _) in enumerate(found):
+        name = "_".join(str(getattr(key, "key", getattr(key, "name", ""))) for key in path).strip("_/")
+        if not name or name in (*taken, *names):
+            name = f"{default}_{index}" if len(found) > 1 else default
+        while name in (*taken, *names):
+            name += "_"
+        names.append(name)
     return {name: widened(x) for name, (_, x) in zip(names, found, strict=True)}
 
 

@@ -11,7 +11,7 @@ typedef struct {
 } tally;
 
 KERNEL void carry(tally *total) {
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) {
         __m256i pairs = _mm256_maddubs_epi16(total->bytes[v], _mm256_set1_epi8(1));
         total->counts[v] = _mm256_add_epi32(total->counts[v], _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
@@ -28,7 +28,7 @@ KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size
         if (total->pending + last - first > 31) carry(total);
         total->pending += last - first;
         for (size_t word = first; word < last; word++) {
-            UNROLLED
+            UNROLL(4)
             for (size_t v = 0; v < 4; v++) {
                 __m256i row = _mm256_loadu_si256((const void *)(weights + word * width + 8 * v));
                 __m256i bits = _mm256_xor_si256(_mm256_set1_epi32((int)x[word]), row);
@@ -42,7 +42,7 @@ KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size
 
 KERNEL void to_sums(tally *total, float terms, float weight, float *sums) {
     carry(total);
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) {
         __m256 counts = _mm256_cvtepi32_ps(total->counts[v]);
         _mm256_storeu_ps(sums + 8 * v, _mm256_fnmadd_ps(_mm256_set1_ps(weight), counts, _mm256_set1_ps(terms)));
@@ -51,7 +51,7 @@ KERNEL void to_sums(tally *total, float terms, float weight, float *sums) {
 
 KERNEL uint32_t at_least(const float *x, const float *levels) {
     uint32_t bits = 0;
-    UNROLLED
+    UNROLL(4)
     for (size_t i = 0; i < TILE; i += 8) {
         __m256 above = _mm256_cmp_ps(_mm256_loadu_ps(x + i), _mm256_loadu_ps(levels + i), _CMP_GE_OQ);
         bits |= (uint32_t)_mm256_movemask_ps(above) << i;
@@ -61,28 +61,28 @@ KERNEL uint32_t at_least(const float *x, const float *levels) {
 
 KERNEL void multiply_add(float *sums, const float *x, const float *weights, size_t inputs, size_t width) {
     __m256 totals[4];
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) totals[v] = _mm256_loadu_ps(sums + 8 * v);
     for (size_t input = 0; input < inputs; input++, weights += width) {
-        UNROLLED
+        UNROLL(4)
         for (size_t v = 0; v < 4; v++)
             totals[v] = _mm256_fmadd_ps(_mm256_set1_ps(x[input]), _mm256_loadu_ps(weights + 8 * v), totals[v]);
     }
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) _mm256_storeu_ps(sums + 8 * v, totals[v]);
 }
 
 KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, size_t words, size_t width) {
     __m256 totals[4];
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) totals[v] = _mm256_loadu_ps(sums + 8 * v);
     for (size_t word = 0; word < words; word++, weights += width) {
         __m256i bits[4];
-        UNROLLED
+        UNROLL(4)
         for (size_t v = 0; v < 4; v++) bits[v] = _mm256_loadu_si256((const void *)(weights + 8 * v));
-        UNROLLED
+        UNROLL(11)
         for (size_t table = 0; table < TABLES; table++, tables += ENTRIES) {
-            UNROLLED
+            UNROLL(4)
             for (size_t v = 0; v < 4; v++) {
                 /* The permutation reads only the lowest three bits of each lane. */
                 totals[v] = _mm256_add_ps(totals[v], _mm256_permutevar8x32_ps(_mm256_loadu_ps(tables), bits[v]));
@@ -90,6 +90,6 @@ KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, s
             }
         }
     }
-    UNROLLED
+    UNROLL(4)
     for (size_t v = 0; v < 4; v++) _mm256_storeu_ps(sums + 8 * v, totals[v]);
 }

@@ -16,6 +16,7 @@ KERNEL __m512i differing(uint32_t x, const uint32_t *weights) {
 KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size_t words, size_t width) {
     size_t word = 0;
     /* Two words at a time, so that an addition need not wait for the one before. */
+    UNROLL(2)
     for (; word + 2 <= words; word += 2)
         for (size_t v = 0; v < 2; v++) {
             const uint32_t *row = weights + word * width + 16 * v;
@@ -50,9 +51,12 @@ KERNEL void multiply_add(float *sums, const float *x, const float *weights, size
     _mm512_storeu_ps(sums + 16, high);
 }
 
-/* The permutation reads only the lowest four bits of each lane. */
+/* The permutation reads only the lowest four bits of each lane. Shifts compete with it for the same units on AMD, so
+ * most of them are multiplications. */
 KERNEL __m512 entries(const float *tables, __m512i bits, unsigned table) {
-    return _mm512_permutexvar_ps(_mm512_srli_epi32(bits, GROUP * table), _mm512_loadu_ps(tables + table * ENTRIES));
+    if (table >= 4) bits = _mm512_srli_epi32(bits, 16);
+    if (table % 4) bits = _mm512_mulhi_epu16(bits, _mm512_set1_epi16((short)(0x10000 >> (GROUP * (table % 4)))));
+    return _mm512_permutexvar_ps(bits, _mm512_loadu_ps(tables + table * ENTRIES));
 }
 
 KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, size_t words, size_t width) {
@@ -61,7 +65,7 @@ KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, s
         for (size_t v = 0; v < 2; v++) {
             __m512i bits = _mm512_loadu_si512(weights + word * width + 16 * v);
             __m512 sum = entries(tables, bits, 0);
-            UNROLLED
+            UNROLL(8)
             for (unsigned table = 1; table < TABLES; table++) sum = _mm512_add_ps(sum, entries(tables, bits, table));
             totals[v] = _mm512_add_ps(totals[v], sum);
         }

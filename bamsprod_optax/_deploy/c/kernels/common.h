@@ -29,10 +29,11 @@
 #define ALIGNED
 #endif
 
-#if defined(__clang__) || (defined(__GNUC__) && __GNUC__ >= 8)
-#define UNROLLED _Pragma("GCC unroll 16")
+#if (defined(__clang__) || (defined(__GNUC__) && __GNUC__ >= 8)) && !defined(__OPTIMIZE_SIZE__)
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL(most) PRAGMA(GCC unroll most)
 #else
-#define UNROLLED
+#define UNROLL(most)
 #endif
 
 KERNEL size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -47,6 +48,6 @@ KERNEL size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
  * look_up       adds real inputs times packed weights. For each GROUP inputs of a word, a table holds their sum under
  *               every choice of signs, so GROUP bits of weights pick one entry. */
 #define TABLES ((32 + GROUP - 1) / GROUP) /* for one word */
-#define ENTRIES (1 << GROUP)
+#define ENTRIES ((size_t)1 << GROUP)
 
 #endif

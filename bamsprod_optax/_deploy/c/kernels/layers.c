@@ -1,15 +1,13 @@
 /* Layers, on the tiles of whichever processor the compiler was told of. */
 #include "common.h"
 
-#if defined(BAMSPROD_PORTABLE)
-#elif defined(__AVX512F__) && defined(__AVX512VPOPCNTDQ__)
+#if defined(__AVX512BW__) && defined(__AVX512VPOPCNTDQ__)
 #include "avx512.c"
 #elif defined(__AVX2__) && defined(__FMA__)
 #include "avx2.c"
 #elif defined(__AARCH64EL__) && defined(__ARM_NEON)
 #include "neon.c"
-#endif
-#ifndef GROUP
+#else
 #include "portable.c"
 #endif
 
@@ -64,8 +62,9 @@ KERNEL size_t pixel_at(const window *w, size_t image, size_t y, size_t x, size_t
             for (size_t x = 0; x < (w)->x.outputs; x++, position++)
 
 #define FOR_EACH_TAP(w)                                                                                                \
-    for (size_t tap_y = 0, tap = 0; tap_y < (w)->y.size; tap_y++)                                                      \
-        for (size_t tap_x = 0; tap_x < (w)->x.size; tap_x++, tap++)
+    UNROLL(4)                                                                                                          \
+    for (size_t tap_y = 0; tap_y < (w)->y.size; tap_y++) UNROLL(4)                                                     \
+    for (size_t tap_x = 0, tap = tap_y * (w)->x.size; tap_x < (w)->x.size; tap_x++, tap++)
 
 KERNEL size_t tile_width(size_t outputs, size_t first) {
     return outputs % TILE ? smaller(TILE, outputs - first) : TILE;
@@ -150,13 +149,13 @@ KERNEL void tabulate(const float *input, size_t inputs, float scale, float *rest
     for (size_t table = 0; table < TABLES; table++)
         for (size_t entry = 0; entry < ENTRIES; entry++) {
             float sum = signs[0][entry] * x[table * GROUP];
-            UNROLLED
+            UNROLL(4)
             for (size_t bit = 1; bit < GROUP; bit++) sum += signs[bit][entry] * x[table * GROUP + bit];
             tables[table * ENTRIES + entry] = sum;
         }
 }
 
-#define CHUNK 4 /* the words whose tables are on the stack at once */
+#define CHUNK ((size_t)4) /* the words whose tables are on the stack at once */
 
 /* Real inputs by packed weights. `scratch` holds the sums, filled up to whole tiles, and then a patch. */
 KERNEL void mixed_product(const layer *l, size_t examples, const float *restrict input, void *restrict result,
@@ -200,10 +199,11 @@ KERNEL void pack(const threshold *t, size_t rows, size_t channels, const float *
 KERNEL void regroup(size_t signs, size_t from, size_t to, const uint32_t *input, uint32_t *result) {
     memset(result, 0, signs / to * words_for(to) * sizeof *result);
     for (size_t done = 0; done < signs;) {
-        size_t old = done % from, new_ = done % to;
-        size_t run = smaller(smaller(from - old, 32 - old % 32), smaller(to - new_, 32 - new_ % 32));
-        uint32_t bits = (input[done / from * words_for(from) + old / 32] >> (old % 32)) & (UINT32_MAX >> (32 - run));
-        result[done / to * words_for(to) + new_ / 32] |= bits << (new_ % 32);
+        size_t from_bit = done % from, to_bit = done % to;
+        size_t run = smaller(smaller(from - from_bit, 32 - from_bit % 32), smaller(to - to_bit, 32 - to_bit % 32));
+        uint32_t bits =
+            (input[done / from * words_for(from) + from_bit / 32] >> (from_bit % 32)) & (UINT32_MAX >> (32 - run));
+        result[done / to * words_for(to) + to_bit / 32] |= bits << (to_bit % 32);
         done += run;
     }
 }

@@ -12,7 +12,7 @@ typedef struct {
 } tally;
 
 KERNEL void carry(tally *total) {
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++) {
         total->counts[v] = vpadalq_u16(total->counts[v], vpaddlq_u8(total->bytes[v]));
         total->bytes[v] = vdupq_n_u8(0);
@@ -26,7 +26,7 @@ KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size
         if (total->pending + last - first > 31) carry(total);
         total->pending += last - first;
         for (size_t word = first; word < last; word++) {
-            UNROLLED
+            UNROLL(8)
             for (size_t v = 0; v < 8; v++) {
                 uint32x4_t bits = veorq_u32(vdupq_n_u32(x[word]), vld1q_u32(weights + word * width + 4 * v));
                 total->bytes[v] = vaddq_u8(total->bytes[v], vcntq_u8(vreinterpretq_u8_u32(bits)));
@@ -37,7 +37,7 @@ KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size
 
 KERNEL void to_sums(tally *total, float terms, float weight, float *sums) {
     carry(total);
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++)
         vst1q_f32(sums + 4 * v, vfmsq_f32(vdupq_n_f32(terms), vdupq_n_f32(weight), vcvtq_f32_u32(total->counts[v])));
 }
@@ -45,7 +45,7 @@ KERNEL void to_sums(tally *total, float terms, float weight, float *sums) {
 KERNEL uint32_t at_least(const float *x, const float *levels) {
     static const uint32_t lowest[4] = {1, 2, 4, 8};
     uint32x4_t bits = vdupq_n_u32(0), places = vld1q_u32(lowest);
-    UNROLLED
+    UNROLL(8)
     for (size_t i = 0; i < TILE; i += 4, places = vshlq_n_u32(places, 4))
         bits = vorrq_u32(bits, vandq_u32(vcgeq_f32(vld1q_f32(x + i), vld1q_f32(levels + i)), places));
     return vaddvq_u32(bits);
@@ -53,27 +53,27 @@ KERNEL uint32_t at_least(const float *x, const float *levels) {
 
 KERNEL void multiply_add(float *sums, const float *x, const float *weights, size_t inputs, size_t width) {
     float32x4_t totals[8];
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++) totals[v] = vld1q_f32(sums + 4 * v);
     for (size_t input = 0; input < inputs; input++, weights += width) {
-        UNROLLED
+        UNROLL(8)
         for (size_t v = 0; v < 8; v++) totals[v] = vfmaq_n_f32(totals[v], vld1q_f32(weights + 4 * v), x[input]);
     }
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++) vst1q_f32(sums + 4 * v, totals[v]);
 }
 
 KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, size_t words, size_t width) {
     float32x4_t totals[8];
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++) totals[v] = vld1q_f32(sums + 4 * v);
     for (size_t word = 0; word < words; word++, weights += width) {
         uint32x4_t bits[8];
-        UNROLLED
+        UNROLL(8)
         for (size_t v = 0; v < 8; v++) bits[v] = vld1q_u32(weights + 4 * v);
         for (size_t table = 0; table < TABLES; table++, tables += ENTRIES) {
             uint8x16x4_t entries = vld1q_u8_x4((const uint8_t *)tables);
-            UNROLLED
+            UNROLL(8)
             for (size_t v = 0; v < 8; v++) {
                 /* The table is read by bytes: entry i is bytes 4i to 4i + 3. */
                 uint32x4_t entry = vandq_u32(bits[v], vdupq_n_u32(ENTRIES - 1));
@@ -83,6 +83,6 @@ KERNEL void look_up(float *sums, const float *tables, const uint32_t *weights, s
             }
         }
     }
-    UNROLLED
+    UNROLL(8)
     for (size_t v = 0; v < 8; v++) vst1q_f32(sums + 4 * v, totals[v]);
 }
