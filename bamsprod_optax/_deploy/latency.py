@@ -23,8 +23,8 @@ def jit(function: Callable[[Arrays, Sequence[Any]], Any]) -> Callable[[Arrays, S
             return usual(stored, inputs)
         with contextlib.suppress(ValueError):  # Inside another `jit`, JAX refuses compiler options.
             if shapes not in is_small:
-                cost = jax.default_backend() == "cpu" and usual.lower(stored, inputs).cost_analysis()
-                is_small[shapes] = bool(cost) and cost.get("flops", 0) <= _FEW_OPERATIONS
+                cost = usual.lower(stored, inputs).cost_analysis() if jax.default_backend() == "cpu" else None
+                is_small[shapes] = cost is not None and cost.get("flops", 0) <= _FEW_OPERATIONS
             if is_small[shapes]:
                 return quick(stored, inputs)
         return usual(stored, inputs)
