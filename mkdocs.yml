@@ -14,6 +14,7 @@ nav:
   - Diagnosis: diagnosis.md
   - Packed weights: packing.md
   - Deployment: deployment.md
+  - C: c.md
   - Devices: devices.md
   - From Larq and Brevitas: migrating.md
   - Benchmarks: benchmarks.md

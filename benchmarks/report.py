@@ -15,6 +15,20 @@ from benchmarks.study.tasks import TASKS
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
 MODELS = {"mlp": "3x2048 MLP, real pixels", "mlp-sign": "3x2048 MLP, 1-bit pixels", "conv": "conv recipe"}
+MODELS["bireal"] = "bireal recipe"
+RUNNERS = {
+    "C": "**C**, gcc `-O3 -march=native`",
+    "C, clang": "C, clang `-O3 -march=native`",
+    "C, AVX2 only": "C, gcc `-O3 -march=haswell` (AVX2)",
+    "C, portable": "C, gcc `-O3` (portable)",
+    "ONNX": "**ONNX**, in ONNX Runtime",
+    "JAX": "frozen, in JAX",
+    "float32": "ONNX Runtime, float32",
+    "float32, ReLU": "the same, with plain ReLUs",
+    "int8": "ONNX Runtime, int8",
+    "Larq Compute Engine": "Larq Compute Engine",
+    "popcount": "the core's popcount limit",
+}
 
 
 def markdown(table: Table) -> str:
@@ -55,19 +69,53 @@ def _speed(cases: dict) -> dict[str, Table]:
 
 
 def _inference(cases: dict) -> dict[str, Table]:
-    peers = ["ONNX Runtime, float32", "ONNX Runtime, our export", "Larq Compute Engine"]
-    speed = [["Model", "Batch", "float32", "frozen", "Speed-up", *peers]]
-    size = [["Model", "Bytes per binary weight", "float32", "frozen", ".safetensors", ".onnx", "Scratch at batch 1"]]
+    speed = [["Model", "Batch", "float32", "frozen", "Speed-up"]]
+    size = [["Model", "Bytes per binary weight", "float32", "frozen", ".safetensors", "Scratch at batch 1"]]
     for name, case in cases.items():
         for batch in ("1", "256"):
             times = case[f"batch {batch}"]["ms"]
-            ours = _time(times, "float32"), _time(times, "frozen"), f"**{times['float32'] / times['frozen']:.1f}x**"
-            speed.append([MODELS[name], batch, *ours, *(_time(times, peer) for peer in peers)])
-        counts = *(case[key] for key in ("float_memory", "memory", "file", "onnx_file")), case["batch 1"]["scratch"]
+            ratio = f"**{times['float32'] / times['frozen']:.1f}x**"
+            speed.append([MODELS[name], batch, _time(times, "float32"), _time(times, "frozen"), ratio])
+        counts = *(case[key] for key in ("float_memory", "memory", "file")), case["batch 1"]["scratch"]
         size.append([MODELS[name], f"{case['bits'] / case['binary_weights']:.4f}", *(f"{n:,}" for n in counts)])
-    headline = [["Frozen model", "Speed-up at batch 1", "At batch 256"]]
-    headline += [[one[0], one[4], many[4]] for one, many in zip(speed[1::2], speed[2::2], strict=True)]
-    return {"inference": speed, "inference-headline": headline, "size": size}
+    return {"inference": speed, "size": size}
+
+
+def _exports(cases: dict) -> dict[str, Table]:
+    def times(name: str, batch: int) -> dict[str, float]:
+        found = {label: 1000 * ms / batch for label, ms in cases[name][f"batch {batch}"].items()}
+        return found | {"int8": min(time for label, time in found.items() if label.startswith("int8"))}
+
+    def ratio(found: dict[str, float], label: str, rival: str = "float32") -> str:
+        value = found[rival] / found[label]
+        return f"{value:.{(value < 20) + (value < 2)}f}x"
+
+    def cell(found: dict[str, float], label: str) -> str:
+        return f"{float(format(found[label], '.3g')):,g} ({ratio(found, label)})" if label in found else ""
+
+    tables = {
+        f"exports-{batch}": [
+            [f"Batch {batch}", *map(MODELS.get, cases)],
+            *([text, *(cell(times(name, batch), label) for name in cases)] for label, text in RUNNERS.items()),
+        ]
+        for batch in (1, 256)
+    }
+    pairs = ("C", "float32"), ("C", "int8"), ("ONNX", "float32")
+    tables["exports-headline"] = [["Model", *(f"{ours} against {rival}" for ours, rival in pairs)]] + [
+        [MODELS[name], *(" / ".join(ratio(times(name, batch), *pair) for batch in (1, 256)) for pair in pairs)]
+        for name in cases
+    ]
+    sizes = (f"{case['onnx_file']:,}" for case in cases.values())
+    return tables | {"onnx-size": [["", *map(MODELS.get, cases)], ["Bytes in the .onnx file", *sizes]]}
+
+
+def _shipping(cases: dict) -> dict[str, Table]:
+    head = ["Recipe", "Same predictions in C", "Flash", "Static RAM", "Stack", "Same predictions, emulated"]
+    rows = [
+        [f"`{name}`", run["same"], *(f"{run[key]:,}" for key in ("flash", "static", "stack")), run["emulated"]]
+        for name, run in cases.items()
+    ]
+    return {"shipping": [head, *rows]}
 
 
 def _recipes(cases: dict) -> dict[str, Table]:
@@ -117,7 +165,8 @@ def blocks() -> dict[str, str]:
     for make in (tables.scores, tables.margins, tables.anytime, tables.strains, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
-    makers = dict(speed=_speed, inference=_inference, recipes=_recipes, accuracy=_accuracy, data_memory=_data_memory)
+    makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)
+    makers |= dict(accuracy=_accuracy, data_memory=_data_memory)
     for name, make in makers.items():
         results = json.loads((RESULTS / f"{name}.json").read_text())
         found |= make(results["cases"])

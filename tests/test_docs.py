@@ -27,7 +27,7 @@ def test_readme():
     assert run("README.md")["accuracy"] > 0.85
 
 
-@pytest.mark.parametrize("page", ["index", "auto", "optax", "layers", "diagnosis", "packing", "deployment"])
+@pytest.mark.parametrize("page", ["index", "auto", "optax", "layers", "diagnosis", "packing", "deployment", "c"])
 @pytest.mark.slow
 def test_page(page):
     run(f"docs/{page}.md")

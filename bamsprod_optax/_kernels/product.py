@@ -95,7 +95,7 @@ def _on_bits(product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArr
         )
         return sharding.place(sums, wanted)
 
-    # The default branch never reads bits, and it is the one that the ONNX exporter takes.
+    # The default branch never reads bits, and it is the one that the C and ONNX exporters take.
     return lax.platform_dependent(x, kernel, default=unpacking, **dict.fromkeys(platforms, packed))
 
 

@@ -44,15 +44,15 @@ class Builder:
     def cast(self, x: str | np.ndarray, dtype: Any) -> str:
         return self.add("Cast", x, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
-    def unpacked(self, levels: np.ndarray, planes: int, unit: int) -> str:
-        """`unit * levels` as int8. The file holds `planes` bits for each, and a table of what a byte stands for."""
+    def unpacked(self, levels: np.ndarray, planes: int) -> str:
+        """As int8. The file holds `planes` bits for each, and a table of what a byte stands for."""
         per_byte, values = 8 // planes, np.array([[-1, 1], [-1, 0, 1, 0]][planes - 1], np.int8)
         shifts = planes * np.arange(per_byte, dtype=np.uint8)
         codes = np.pad(((levels.ravel() + 1) * planes // 2).astype(np.uint8), (0, -levels.size % per_byte))
         packed = np.bitwise_or.reduce(codes.reshape(-1, per_byte) << shifts, 1)
         every_byte = self.add("Unsqueeze", self.add("Range", *map(np.int32, (0, 256, 1))), sizes(1))
         table_codes = self.add("Mod", self.add("Div", every_byte, 1 << shifts.astype(np.int32)), np.int32(2**planes))
-        table = self.add("Gather", unit * values, table_codes)
+        table = self.add("Gather", values, table_codes)
         flat = self.add("Reshape", self.add("Gather", table, self.cast(packed, np.int32)), sizes(-1))
         return self.add("Reshape", self.add("Slice", flat, sizes(0), sizes(levels.size)), sizes(*levels.shape))
 

@@ -34,9 +34,14 @@ class _Tensor(NamedTuple):
     gathers: bool = False
 
 
-def _tail(shape: Shape) -> Shape:
-    """Without the first axis, if the batch can take its place."""
-    return shape[1:] if len(shape) > 1 and shape[0] == 1 else shape
+def _rows(shape: Shape) -> Shape:
+    """The form that most operations share, so that few reshapes come between them."""
+    rows = math.prod(shape[:-1])
+    return (rows, *shape[-1:]) if rows > 1 else shape[-1:]
+
+
+def _image(node: Node) -> Shape:
+    return node.shape[1] * node.shape[2], node.shape[3]
 
 
 def _slopes(node: Node) -> tuple[Node, Node] | None:
@@ -67,11 +72,13 @@ class _Writer:
         name = name if shift is None else self.add("Add", name, shift)
         return name if held == tuple(shape) else self.add("Reshape", name, sizes(-1, *shape))
 
-    def _constant(self, value: np.ndarray, shape: Shape) -> str | np.ndarray:
+    def _constant(self, value: np.ndarray, like: Shape, shape: Shape) -> str | np.ndarray:
+        """`value` broadcasts to `like`, and the result to `shape`, which is that reshaped."""
         if (value := nodes.compact(value)).size == 1:
             return value.reshape(())
-        value = value.reshape(value.shape[-len(shape) :])
-        return self.add("Expand", value, sizes(*shape)) if math.prod(shape) <= _SPREAD else value
+        if math.prod(like) > _SPREAD and value.size == value.shape[-1] == shape[-1]:
+            return value.ravel()
+        return self.add("Reshape", self.add("Expand", value, sizes(*like)), sizes(*shape))
 
     def _gathered(self, node: Node, shape: Shape) -> _Tensor | None:
         """A sum or product that can join its operand's constants."""
@@ -80,7 +87,7 @@ class _Writer:
             if held is None or not held.gathers or (x.shape, held.shape) != (node.shape, shape):
                 continue
             if other.op == "constant":
-                value = self._constant(other.settings, shape)
+                value = self._constant(other.settings, node.shape, shape)
                 if held.shift is not None or node.op != "mul":
                     shift = np.float32(0) if held.shift is None else held.shift
                     held = held._replace(shift=self.add(node.op.capitalize(), shift, value))
@@ -95,8 +102,8 @@ class _Writer:
     def _elementwise(self, node: Node, shape: Shape) -> str:
         def operand(x: Node) -> Any:
             if x.op == "constant":
-                return self._constant(x.settings, shape)
-            return self.read(x, ((1,) * len(shape) + x.shape)[len(x.shape) :])
+                return self._constant(x.settings, node.shape, shape)
+            return self.read(x, shape if x.shape == node.shape else x.shape or (1,) * len(shape))
 
         if node.op == "select" and (found := _slopes(node)):  # `Where` and `PRelu` are several times slower.
             x, slopes = map(operand, found)
@@ -117,37 +124,23 @@ class _Writer:
             return self.add("Not", self.add("Equal", *operands))
         return self.add(_RENAMED.get(node.op, node.op.capitalize()), *operands)
 
-    def _pixels(self, x: Node) -> str:
-        return self.read(x, (x.shape[1] * x.shape[2], x.shape[3]))
-
-    def _sign_sums(self, node: Node, negated: np.ndarray) -> tuple[str, str | np.ndarray]:
-        """The sums are an int32 tensor plus a constant.
-
-        Inputs are 0 or 1, so a sum of signs is twice their product with the kernel, less that of all ones.
-        """
+    def _sign_sums(self, node: Node, negated: np.ndarray) -> str:
+        """As int32. The signs are the bytes 0 and 2, around a zero point of 1, so that a border can be 0."""
         (x,), (kernel, planes, window, border) = node.operands, node.settings
         kernel = np.where(negated, -kernel, kernel).reshape(-1, kernel.shape[-1])
-        doubled, shift = self.graph.unpacked(kernel, planes, 2), -kernel.sum(0).astype(np.int32)
-        if not window:
-            return self.add("MatMulInteger", self.cast(self.read(x, _tail(x.shape)), np.uint8), doubled), shift
-
-        def convolve(pixels: str, border: bool) -> str:
-            found = self.graph.windows(pixels, window, x.shape[1:3], node.shape[1:3], np.uint8(border))
-            rows = self.add("Reshape", self.add("Gather", *found, axis=1), sizes(-1, *node.shape[1:3], len(kernel)))
-            return self.add("MatMulInteger", rows, doubled)
-
-        sums = convolve(self.cast(self._pixels(x), np.uint8), border > 0)
-        if border or not any(window.before + window.after):
-            return sums, self._constant(shift, node.shape[1:])
-        ones = self.add("Expand", np.uint8(1), sizes(1, x.shape[1] * x.shape[2], x.shape[3]))
-        return sums, self.add("Div", convolve(ones, False), np.int32(-2))
+        ones = self.cast(self.read(x, _image(x) if window else _rows(x.shape)), np.uint8)
+        rows = self.add("Add", ones, ones)
+        if window:
+            found = self.graph.windows(rows, window, x.shape[1:3], node.shape[1:3], np.uint8(border + 1))
+            rows = self.add("Reshape", self.add("Gather", *found, axis=1), sizes(-1, _image(node)[0], len(kernel)))
+        return self.add("MatMulInteger", rows, self.graph.unpacked(kernel, planes), np.uint8(1))
 
     def _real_product(self, node: Node) -> str:
         (x,), (kernel, planes, window, border) = node.operands, node.settings
         kernel = kernel.reshape(*window.size, *kernel.shape[1:]).transpose(3, 2, 0, 1) if window else kernel[0]
-        weights = self.cast(self.graph.unpacked(kernel, planes, 1), np.float32) if planes else kernel
+        weights = self.cast(self.graph.unpacked(kernel, planes), np.float32) if planes else kernel
         if not window:
-            return self.add("MatMul", self.read(x, _tail(x.shape)), weights)
+            return self.add("MatMul", self.read(x, _rows(x.shape)), weights)
         image, pads = self.add("Transpose", self.read(x, x.shape[1:]), perm=(0, 3, 1, 2)), window.before + window.after
         if border:
             widths = sizes(0, 0, *window.before, 0, 0, *window.after)
@@ -156,45 +149,45 @@ class _Writer:
         return self.add("Transpose", sums, perm=(0, 2, 3, 1))
 
     def _product(self, node: Node) -> _Tensor:
-        shape = node.shape[1:] if node.settings.window else _tail(node.shape)
-        if node.operands[0].kind != "bits":
-            return _Tensor(self._real_product(node), shape, gathers=True)
-        sums, shift = self._sign_sums(node, np.array(False))
-        return _Tensor(self.cast(sums, np.float32), shape, None, self.cast(shift, np.float32), True)
+        shape = _rows(node.shape)
+        if node.operands[0].kind == "bits":
+            shape = _image(node) if node.settings.window else shape
+            return _Tensor(self.cast(self._sign_sums(node, np.array(False)), np.float32), shape, gathers=True)
+        sums = self._real_product(node)
+        return _Tensor(
+            self.add("Reshape", sums, sizes(-1, *shape)) if node.settings.window else sums, shape, gathers=True
+        )
 
     def _flipped(self, truths: str, flip: np.ndarray, shape: Shape) -> _Tensor:
-        return _Tensor(self.add("Xor", truths, self._constant(flip, shape)) if flip.any() else truths, shape)
+        return _Tensor(self.add("Xor", truths, self._constant(flip, shape, shape)) if flip.any() else truths, shape)
 
     def _above(self, node: Node) -> _Tensor:
-        (x,), (level, flip), shape = node.operands, node.settings, _tail(node.shape)
+        (x,), (level, flip), shape = node.operands, node.settings, _rows(node.shape)
         if self.readers[x] == [node] and x.op == "product" and x.operands[0].kind == "bits":
-            sums, shift = self._sign_sums(x, flip)
-            level = np.ceil(level.clip(-(2**24), 2**24)).astype(np.int32)
-            least = self.add("Sub", np.where(flip, 1 - level, level), shift)
-            return _Tensor(self.add("GreaterOrEqual", sums, least), self.tensors[x].shape)
+            level, shape = np.ceil(level.clip(-(2**24), 2**24)).astype(np.int32), self.tensors[x].shape
+            least = self._constant(np.where(flip, 1 - level, level), shape, shape)
+            return _Tensor(self.add("GreaterOrEqual", self._sign_sums(x, flip), least), shape)
         values = self.cast(self.read(x, shape), np.float32) if x.kind == "truth" else self.read(x, shape)
-        return self._flipped(self.add("GreaterOrEqual", values, self._constant(level, shape)), flip, shape)
+        return self._flipped(self.add("GreaterOrEqual", values, self._constant(level, shape, shape)), flip, shape)
 
     def _pool(self, node: Node) -> _Tensor:
-        (x,), shape = node.operands, node.shape[1:]
+        (x,), shape = node.operands, _image(node)
         (op, window), flip = (("or", node.settings[0]), node.settings[1]) if node.op == "any" else (node.settings, None)
         border = {"or": np.False_, "add": np.float32(0), "max": np.float32(-np.inf)}[op]
-        pixels, places = self.graph.windows(self._pixels(x), window, x.shape[1:3], shape[:2], border)
-        places = self.add("Reshape", places, sizes(*shape[:2], -1))
-        taps = (self.add("Gather", places, np.int32(tap), axis=2) for tap in range(math.prod(window.size)))
+        pixels, places = self.graph.windows(self.read(x, _image(x)), window, x.shape[1:3], node.shape[1:3], border)
+        places = self.add("Reshape", places, sizes(shape[0], -1))
+        taps = (self.add("Gather", places, np.int32(tap), axis=1) for tap in range(math.prod(window.size)))
         parts = (self.add("Gather", pixels, tap, axis=1) for tap in taps)
         pooled = functools.reduce(functools.partial(self.add, op.capitalize()), parts)
         return _Tensor(pooled, shape) if flip is None else self._flipped(pooled, flip, shape)
 
     def _along_axes(self, node: Node) -> str:
         """With all of the node's axes, after the batch."""
-        x, *others = (self.read(operand, operand.shape) for operand in node.operands)
+        x = self.read(node.operands[0], node.operands[0].shape)
         if node.op == "transpose":
             return self.add("Transpose", x, perm=(0, *(axis + 1 for axis in node.settings)))
         if node.op == "broadcast":
             return self.add("Expand", x, sizes(1, *node.shape))
-        if node.op == "concatenate":
-            return self.add("Concat", x, *others, axis=node.settings + 1)
         if node.op == "reduce":
             return self.add(_REDUCTIONS[node.settings[0]], x, sizes(*node.settings[1]) + 1)
         if node.op == "slice":
@@ -214,11 +207,16 @@ class _Writer:
             name, like = list(self.inputs.items())[node.settings]
             return _Tensor(name if like.dtype in (bool, np.float32) else self.cast(name, np.float32), node.shape[1:])
         if node.op in nodes.ELEMENTWISE:
-            shape = _tail(node.shape)
+            alike = all(x.op == "constant" or x.shape == node.shape for x in node.operands)
+            shape = _rows(node.shape) if alike else node.shape
             gathered = node.op in ("add", "sub", "mul") and self._gathered(node, shape)
             return gathered or _Tensor(self._elementwise(node, shape), shape)
         if node.op == "reshape":
             return self.tensors[node.operands[0]]
+        if node.op == "concatenate":
+            outer = math.prod(node.shape[: node.settings])
+            parts = (self.read(x, _rows((outer, x.size // outer))) for x in node.operands)
+            return _Tensor(self.add("Concat", *parts, axis=-1), _rows((outer, node.size // outer)))
         if node.op == "above":
             return self._above(node)
         if node.op in ("any", "pool"):
