@@ -105,6 +105,8 @@ def _exports(cases: dict) -> dict[str, Table]:
         [MODELS[name], *(" / ".join(ratio(times(name, batch), *pair) for batch in (1, 256)) for pair in pairs)]
         for name in cases
     ]
+    c, onnx = (" / ".join(ratio(times("bireal", n), ours, "float32, ReLU") for n in (1, 256)) for ours in ("C", "ONNX"))
+    tables["exports-headline"].append(["the same, if the rival has plain ReLUs", c, "", onnx])
     sizes = (f"{case['onnx_file']:,}" for case in cases.values())
     return tables | {"onnx-size": [["", *map(MODELS.get, cases)], ["Bytes in the .onnx file", *sizes]]}
 
