@@ -103,6 +103,7 @@ def activations():
     )
     functions += nnx.log_softmax, jnp.abs, jnp.sign, jnp.floor, jnp.ceil, jnp.round, bo.ste_sign, bo.swish_sign
     functions += functools.partial(nnx.gelu, approximate=False), lambda x: (1 + x**2) ** -2 + jnp.abs(x) ** 0.3
+    functions += (lambda x: x.max(1, keepdims=True) * np.full((1, 9), 2, np.float32),)
     functions += (lambda x: jnp.where((x > 1) | ~(x >= -1) & (x != 2), x, 1 - x) * jnp.where(x < 0, x <= -1, x == 1),)
 
     def wire(x, norm, layer):

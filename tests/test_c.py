@@ -216,6 +216,8 @@ def test_two_models_link_into_one_cpp_program(tmp_path):
         (lambda y: y[:, jnp.array([0, 1, 3])], "not evenly spaced"),
         (lambda y: jnp.einsum("bi,bj->bij", y, y), "attention"),
         (jnp.nan_to_num, "a test for NaN"),
+        (nnx.softplus, "a test for NaN"),
+        (lambda y: nnx.max_pool(y.reshape(-1, 1, 2, 2, 1), (2, 2, 2), padding="SAME"), "pool over 3 axes"),
         (lambda y: (y, y), "one array as its input and one"),
         (lambda y: y.T, "first axis is not the batch"),
         (lambda y: y - y.mean(0), "`reduce_sum` over the batch"),

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
+from benchmarks import _toolchains
 from tests.helpers import assert_close, normal
 from tests.models import call, filled
 
@@ -176,7 +177,7 @@ class Constrained(nnx.Module):
 
 
 @KINDS
-@pytest.mark.parametrize("suffix", ["stablehlo", "onnx"][: 1 + bool(importlib.util.find_spec("jax2onnx"))])
+@pytest.mark.parametrize("suffix", ["stablehlo", "c", "onnx"][: 2 + bool(importlib.util.find_spec("onnxruntime"))])
 @pytest.mark.slow
 def test_a_file_exported_under_a_mesh_runs_on_one_device(kind, suffix, tmp_path):
     model = Constrained(jax.lax.with_sharding_constraint if kind == AxisType.Auto else jax.sharding.reshard)
@@ -186,6 +187,8 @@ def test_a_file_exported_under_a_mesh_runs_on_one_device(kind, suffix, tmp_path)
     if suffix == "onnx":
         session = importlib.import_module("onnxruntime").InferenceSession(path)
         (y,) = session.run(None, {session.get_inputs()[0].name: x[:3]})
+    elif suffix == "c":
+        y = _toolchains.bound(_toolchains.library(path, "cc").model_predict, x[:3], model.layer.out_features)()
     else:
         y = jax.export.deserialize(bytearray(path.read_bytes())).call(x[:3])
     assert_close(y, model.layer(x[:3]))

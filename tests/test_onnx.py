@@ -14,7 +14,7 @@ from bamsprod_optax import nnx as bnn
 from bamsprod_optax._deploy.onnx import model as exporter
 from tests import exported
 from tests.exported import Conv, Dense, Real, Wiring, example, expected
-from tests.helpers import assert_close, normal
+from tests.helpers import assert_close, assert_equal, normal
 
 onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 needs_converter = pytest.mark.skipif(not importlib.util.find_spec("jax2onnx"), reason="needs the onnx extra")
@@ -87,6 +87,26 @@ def test_inputs_and_outputs_have_names(finish, tmp_path):
     bnn.export(model, path := tmp_path / "net.onnx", w, {"a": x, "b": [y]}, extra=z, flag=2)
     found = load(path)[0].run(["output_0", "scores"], {"input_0": w, "a": x, "b": y, "extra": z})
     assert_close(found, list(model(w, {"a": x, "b": [y]}, extra=z, flag=2).values()))
+
+
+class Policy(nnx.Module):
+    def __init__(self):
+        self.layer = Dense(4, 3)
+
+    def __call__(self, x, mask):
+        return nnx.softmax(self.layer(x) + mask)
+
+
+def test_a_mask_may_hold_infinity(tmp_path):
+    model, x, mask = Policy(), normal(0, 2, 4), np.float32([[0, -np.inf, 0], [-np.inf, 0, 0]])
+    bnn.export(model, path := tmp_path / "net.onnx", x, mask=mask)
+    assert_close(load(path)[0].run(None, {"input_0": x, "mask": mask})[0], model(x, mask))
+
+
+def test_scaled_sums_are_exact_at_a_border_of_zeros(tmp_path):
+    conv, x = Conv(32, 8, (3, 3), kernel_quantizer=bo.scaled_sign), normal(0, 9, 4, 4, 32)
+    bnn.export(conv, path := tmp_path / "net.onnx", x)
+    assert_equal(load(path)[0].run(None, {"input": x})[0], conv(x))
 
 
 class Transformer(nnx.Module):

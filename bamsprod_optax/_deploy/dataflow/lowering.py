@@ -107,7 +107,9 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
         keeps_nan = _is_nan_test(x) and x.op == "ne" and x.operands[0] is operands[2] and operands[1].op == "select"
         return operands[1] if keeps_nan else elementwise("select", *operands)
     if dtype not in (np.float32, bool):
-        raise Unsupported(f"`{name}` with a result in {dtype}")
+        raise Unsupported(
+            f"`{name}` with a result in {dtype}" + ", as in an embedding" * (name == "add" and dtype.kind == "i")
+        )
     if name == "convert_element_type":
         if dtype == np.bool:
             return x if x.kind == "truth" else elementwise("ne", x, 0)
@@ -165,7 +167,8 @@ def _check_batch(free: Traced) -> None:
 
 def lower(trace: Tracer) -> list[Node]:
     """The model's outputs, for a batch of one. Raises `Unsupported`."""
-    free, jaxpr = trace(None), _flat(trace(1))
+    _check_batch(trace(None))
+    jaxpr = _flat(trace(1))
     equations, values = _constants(jaxpr)
     for index, variable in enumerate(jaxpr.invars):
         dtype = graph.dtype(variable)
@@ -188,6 +191,5 @@ def lower(trace: Tracer) -> list[Node]:
     results = read(jaxpr.outvars)
     if any(map(_is_nan_test, nodes.in_order(results))):
         raise Unsupported("a test for NaN")
-    _check_batch(free)
     thresholds.pack_inputs(results)
     return results

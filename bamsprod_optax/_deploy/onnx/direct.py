@@ -154,9 +154,8 @@ class _Writer:
             shape = _image(node) if node.settings.window else shape
             return _Tensor(self.cast(self._sign_sums(node, np.array(False)), np.float32), shape, gathers=True)
         sums = self._real_product(node)
-        return _Tensor(
-            self.add("Reshape", sums, sizes(-1, *shape)) if node.settings.window else sums, shape, gathers=True
-        )
+        sums = self.add("Reshape", sums, sizes(-1, *shape)) if node.settings.window else sums
+        return _Tensor(sums, shape, gathers=True)
 
     def _flipped(self, truths: str, flip: np.ndarray, shape: Shape) -> _Tensor:
         return _Tensor(self.add("Xor", truths, self._constant(flip, shape, shape)) if flip.any() else truths, shape)
@@ -210,7 +209,12 @@ class _Writer:
             alike = all(x.op == "constant" or x.shape == node.shape for x in node.operands)
             shape = _rows(node.shape) if alike else node.shape
             gathered = node.op in ("add", "sub", "mul") and self._gathered(node, shape)
-            return gathered or _Tensor(self._elementwise(node, shape), shape)
+            if gathered:
+                return gathered
+            # A constant that is the same everywhere is written as a scalar, which widens nothing.
+            name, varying = self._elementwise(node, shape), (x.shape for x in node.operands if x.op != "constant")
+            is_whole = np.broadcast_shapes(*varying) == node.shape
+            return _Tensor(name if is_whole else self.add("Expand", name, sizes(1, *shape)), shape)
         if node.op == "reshape":
             return self.tensors[node.operands[0]]
         if node.op == "concatenate":
@@ -227,8 +231,11 @@ class _Writer:
         y = self.read(node, node.shape[1:])
         if like.dtype != np.float32:
             return self.cast(y, like.dtype)
-        for name, x in self.inputs.items():
-            if x.dtype == np.float32:  # Signs cannot carry NaN, so it goes around them.
+        # Signs cannot carry NaN, so it goes around them. Another input, such as a mask, may well hold infinity.
+        signs = [each for each in nodes.in_order([node]) if each.op in ("above", "sign", "select")]
+        before_signs = {each.settings for each in nodes.in_order(signs) if each.op == "input"}
+        for index, (name, x) in enumerate(self.inputs.items()):
+            if x.dtype == np.float32 and index in before_signs:
                 total = self.add("ReduceSum", name, sizes(*range(1, x.ndim)), noop_with_empty_axes=1)
                 total = total if x.ndim == like.ndim else self.add("Reshape", total, sizes(-1, *[1] * (like.ndim - 1)))
                 y = self.add("Add", y, self.add("Sub", total, total))
