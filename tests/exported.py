@@ -14,9 +14,12 @@ from tests import generator
 from tests.helpers import normal
 from tests.models import Scanned
 
-RNGS = nnx.Rngs(0)
-Dense, Conv, Norm = (functools.partial(cls, rngs=RNGS) for cls in (bnn.BinaryLinear, bnn.BinaryConv, nnx.BatchNorm))
-Real, RealConv = (functools.partial(cls, rngs=RNGS) for cls in (nnx.Linear, nnx.Conv))
+
+def seeded(cls):
+    return lambda *args, **kwargs: cls(*args, **kwargs, rngs=nnx.Rngs(0))
+
+
+Dense, Conv, Norm, Real, RealConv = map(seeded, (bnn.BinaryLinear, bnn.BinaryConv, nnx.BatchNorm, nnx.Linear, nnx.Conv))
 
 
 def flatten(x):
@@ -109,7 +112,7 @@ def activations():
     def wire(x, norm, layer):
         return jnp.stack([norm(x), layer(x), *(function(x) for function in functions)], 1)
 
-    return Wiring(wire, nnx.LayerNorm(9, rngs=RNGS), Dense(9, 9))
+    return Wiring(wire, nnx.LayerNorm(9, rngs=nnx.Rngs(0)), Dense(9, 9))
 
 
 def moves():
@@ -129,8 +132,8 @@ def sequences():
         lambda x: nnx.max_pool(x + 0.3, (2,), (2,)),
         Conv(12, 8, (3,), padding="CIRCULAR", feature_group_count=2),
         Norm(8),
-        bnn.BinaryConvTranspose(8, 5, (3,), (2,), rngs=RNGS),
-        bnn.binarize(nnx.Einsum("btd,fd->bft", (7, 5), (7,), rngs=RNGS), input_quantizer=declared_sign),
+        bnn.BinaryConvTranspose(8, 5, (3,), (2,), rngs=nnx.Rngs(0)),
+        bnn.binarize(nnx.Einsum("btd,fd->bft", (7, 5), (7,), rngs=nnx.Rngs(0)), input_quantizer=declared_sign),
     )
 
 
@@ -139,7 +142,7 @@ def wrapped(wrapper):
 
 
 def recurrent():
-    cell = bnn.binarize(nnx.GRUCell(5, 12, rngs=RNGS), input_quantizer=None, kernel_quantizer=bo.scaled_sign)
+    cell = bnn.binarize(nnx.GRUCell(5, 12, rngs=nnx.Rngs(0)), input_quantizer=None, kernel_quantizer=bo.scaled_sign)
     run = nnx.scan(lambda state, x, cell: cell(state, x), in_axes=(nnx.Carry, 1, None), out_axes=(nnx.Carry, 1))
     return Wiring(lambda x, cell: run(jnp.zeros((x.shape[0], 12)), x, cell)[1], cell)
 
@@ -150,6 +153,10 @@ def half():
     return nnx.Sequential(
         first, Norm(33, **options), Dense(33, 20, **options), Norm(20, **options), Real(20, 4, **options)
     )
+
+
+def recipe(name):
+    return RECIPES[name].build((9, 8, 1), 3, nnx.Rngs(0))
 
 
 SIGNS = bo.ste_sign, bo.ste_sign
@@ -164,14 +171,14 @@ MODELS = {
     **{name: (functools.partial(wrapped, name), (2, 40)) for name in ("remat", "vmap", "twice")},
     "recurrent": (recurrent, (3, 5)),
     "bfloat16": (half, (40,)),
-    **{name: (functools.partial(RECIPES[name].build, (9, 8, 1), 3, RNGS), (9, 8, 1)) for name in ("voting", "bireal")},
+    **{name: (functools.partial(recipe, name), (9, 8, 1)) for name in ("voting", "bireal")},
 }
 
 
 def example(name):
     """The model, with scales of either sign, and 37 inputs: more than two blocks of examples."""
     build, shape = MODELS[name]
-    model = build()
+    model = nnx.eval_shape(build)
     nnx.update(model, generator.randomised(nnx.state(model, (nnx.Param, nnx.BatchStat)), 1))
     model.eval()
     return model, np.round(normal(2, 37, *shape) * 8) / 8

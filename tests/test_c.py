@@ -109,6 +109,7 @@ def test_the_compilers_flags_choose_the_tuned_path(written, compiler, instructio
     assert instruction in _toolchains.call(folder, *compiler.split(), "-O1", "-S", "net.c", "-o", "-")
 
 
+@pytest.mark.slow
 def test_signs_stay_packed_between_layers(written):
     folder = written("convolutions")[0]
     assert calls(folder) == [
@@ -130,6 +131,7 @@ def test_signs_stay_packed_between_layers(written):
     assert calls(written("sequences")[0])[-1] == "sign_product"  # Its input quantizer is a user's.
 
 
+@pytest.mark.slow
 def test_memory_by_hand(written):
     folder = written("scanned")[0]
     # Three layers of 40 x 40: the shortcut and one layer's sums are alive at once, and the last lies in the output.

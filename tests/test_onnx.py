@@ -48,7 +48,7 @@ def test_each_kind_of_model(name, tmp_path):
     (session, operations), y = load(path), expected(model, x)
     assert session.get_modelmeta().producer_name == "bamsprod-optax"  # and not the general converter
     assert {op: operations[op] for op in OPERATIONS.get(name, ())} == OPERATIONS.get(name, {})
-    x[1].flat[-1] = np.nan
+    x[1].flat[0] = np.nan
     (found,) = session.run(["output"], {"input": x})
     assert np.isnan(found[1]).all()
     assert_close(np.delete(found, 1, 0), np.delete(y, 1, 0), 1e-4)
