@@ -41,10 +41,8 @@ def _describe(path: Path, text: str) -> None:
 def write(path: Path, model: nnx.Module, description: Description, sample: np.ndarray) -> None:
     if path.suffix.lower() == ".c":
         bnn.export(model, path, sample, class_names=[name or "" for name in description.classes.names])
-        header, text = (
-            path.with_suffix(".h"),
-            description.to_json().replace("/", r"\u002f"),
-        )  # It must not end the comment.
+        header = path.with_suffix(".h")
+        text = description.to_json().replace("/", r"\u002f")  # It must not end the comment.
         replace(header, header.read_bytes() + f"\n/* {KEY}: {text} */\n".encode())
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -4,12 +4,9 @@ import numpy as np
 
 from bamsprod_optax._deploy.c.memory import Constants, literal
 from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold, Window
+from bamsprod_optax._quant.bits import WORD
 
-TILE = 32
-
-
-def tiles_for(channels: int) -> int:
-    return -(-channels // TILE)
+TILE = WORD  # A tile's signs fill one word.
 
 
 def words(bits: np.ndarray) -> np.ndarray:

@@ -109,9 +109,9 @@ def prefix(path: Path) -> str:
 
 def _string(text: str) -> str:
     """UTF-8. `?` could start a trigraph, and an octal escape, unlike a hex one, ends after three digits."""
-    plain = (byte if 32 <= byte < 127 and chr(byte) not in '"\\?' else None for byte in range(256))
-    table = [chr(byte) if byte else f"\\{index:03o}" for index, byte in enumerate(plain)]
-    return '"' + "".join(table[byte] for byte in text.encode(errors="surrogateescape")) + '"'
+    data = text.encode(errors="surrogateescape")
+    plain = range(32, 127)
+    return '"' + "".join(chr(b) if b in plain and b not in b'"\\?' else f"\\{b:03o}" for b in data) + '"'
 
 
 def _classes(name: str, class_names: Sequence[str] | None, count: int) -> tuple[str, str]:

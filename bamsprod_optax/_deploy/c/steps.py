@@ -10,6 +10,7 @@ from bamsprod_optax._deploy.c.loops import FORMULAS, Loop, View, row_major
 from bamsprod_optax._deploy.c.memory import Buffer, Constants, literal
 from bamsprod_optax._deploy.dataflow import nodes
 from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold
+from bamsprod_optax._quant.bits import word_count
 from bamsprod_optax._quant.packed import Shape
 
 _LOOPS = *nodes.ELEMENTWISE, "reduce", "concatenate", "pad"
@@ -71,8 +72,9 @@ class Plan:
 
     def _whole(self, node: Node) -> Buffer:
         view = self._view(node)
-        in_order = isinstance(view.base, Buffer) and (node.kind == "bits" or view.fills(node.shape))
-        return view.base if isinstance(view.base, Buffer) and in_order else self._copy(node)
+        if isinstance(view.base, Buffer) and (node.kind == "bits" or view.fills(node.shape)):
+            return view.base
+        return self._copy(node)
 
     def _copy(self, node: Node) -> Buffer:
         self._emit("A copy", self._loop(node, View(buffer := Buffer(node.size), row_major(node.shape))))
@@ -132,14 +134,14 @@ class Plan:
             function = "sign_product"
         else:
             function = "mixed_product" if planes else "real_product"
-            buffers.append(Buffer(patch + bool(planes) * layers.TILE * layers.tiles_for(node.shape[-1])))
+            buffers.append(Buffer(patch + bool(planes) * layers.TILE * word_count(node.shape[-1])))
         name = self._define("layer", layers.layer(node, then, self.constants))
         comment = layers.describe(node) + ", then a threshold" * bool(then)
         self.steps.append(Step(comment, f"{function}({name}, examples", buffers))
 
     def _bits(self, node: Node) -> Buffer:
         (x,), channels = node.operands, node.shape[-1]
-        result = Buffer(node.size // channels * layers.tiles_for(channels), "words")
+        result = Buffer(node.size // channels * word_count(channels), "words")
         if x in self._fused:
             self._product(x, node.settings, result)
             return result

@@ -134,9 +134,10 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
         return products.dot(x, operands[1], shape, **params)
     if name == "conv_general_dilated":
         return products.convolution(x, operands[1], shape, **params)
-    if op := _COMBINES.get(name.removeprefix("reduce_window_")):
-        return products.pool(op, x, shape, **params) if name.startswith("reduce_window_") else None
-    if op := _COMBINES.get(name.removeprefix("reduce_")):
+    kind, _, suffix = name.rpartition("_")
+    if kind == "reduce_window" and (op := _COMBINES.get(suffix)):
+        return products.pool(op, x, shape, **params)
+    if kind == "reduce" and (op := _COMBINES.get(suffix)):
         kept = tuple(1 if axis in params["axes"] else size for axis, size in enumerate(x.shape))
         return nodes.reshape(x if math.prod(kept) == x.size else Node("reduce", [x], kept, (op, params["axes"])), shape)
     return None

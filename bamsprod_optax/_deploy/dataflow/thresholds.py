@@ -61,10 +61,11 @@ def _per_channel(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
 
 def _before(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
     """The same bits from an elementwise node's one varying operand."""
-    x, *others = varying = [operand for operand in node.operands if operand.op != "constant"] or [node]
-    if node.op not in _MONOTONIC or others or x is node or x.shape != node.shape:
+    varying = [operand for operand in node.operands if operand.op != "constant"]
+    if node.op not in _MONOTONIC or [each.shape for each in varying] != [node.shape]:
         return None
-    values = [None if each in varying else _per_channel(each.settings, node.shape) for each in node.operands]
+    (x,) = varying
+    values = [None if each is x else _per_channel(each.settings, node.shape) for each in node.operands]
     if any(value is not None and not np.isfinite(value).all() for value in values):
         return None
     if sum(value is None for value in values) > 1 or (node.op == "ne" and x.kind != "truth"):

@@ -44,6 +44,11 @@ def _image(node: Node) -> Shape:
     return node.shape[1] * node.shape[2], node.shape[3]
 
 
+def _sums_shape(node: Node) -> Shape:
+    """Of a product of signs."""
+    return _image(node) if node.settings.window else _rows(node.shape)
+
+
 def _slopes(node: Node) -> tuple[Node, Node] | None:
     """`x` and the slopes, if `node` is `x` where that is positive, and else `slopes * x`."""
     test, low, x = node.operands
@@ -59,8 +64,13 @@ class _Writer:
         self.graph, self.inputs, self.readers = Builder(), inputs, nodes.readers_of(results)
         self.add, self.cast, self.tensors = self.graph.add, self.graph.cast, dict[Node, _Tensor]()
         for node in self.readers:
-            if node.op != "constant":
+            if node.op != "constant" and not self._is_only_compared(node):
                 self.tensors[node] = self._write(node)
+
+    def _is_only_compared(self, node: Node) -> bool:
+        """Such a product of signs is written with its threshold, and stays in integers."""
+        readers = [reader and reader.op for reader in self.readers[node]]
+        return node.op == "product" and node.operands[0].kind == "bits" and readers == ["above"]
 
     def read(self, node: Node, shape: Sequence[int]) -> str:
         """With `shape` after a free first axis."""
@@ -149,11 +159,10 @@ class _Writer:
         return self.add("Transpose", sums, perm=(0, 2, 3, 1))
 
     def _product(self, node: Node) -> _Tensor:
-        shape = _rows(node.shape)
         if node.operands[0].kind == "bits":
-            shape = _image(node) if node.settings.window else shape
-            return _Tensor(self.cast(self._sign_sums(node, np.array(False)), np.float32), shape, gathers=True)
-        sums = self._real_product(node)
+            sums = self._sign_sums(node, np.array(False))
+            return _Tensor(self.cast(sums, np.float32), _sums_shape(node), gathers=True)
+        sums, shape = self._real_product(node), _rows(node.shape)
         sums = self.add("Reshape", sums, sizes(-1, *shape)) if node.settings.window else sums
         return _Tensor(sums, shape, gathers=True)
 
@@ -162,8 +171,8 @@ class _Writer:
 
     def _above(self, node: Node) -> _Tensor:
         (x,), (level, flip), shape = node.operands, node.settings, _rows(node.shape)
-        if self.readers[x] == [node] and x.op == "product" and x.operands[0].kind == "bits":
-            level, shape = np.ceil(level.clip(-(2**24), 2**24)).astype(np.int32), self.tensors[x].shape
+        if self._is_only_compared(x):
+            level, shape = np.ceil(level.clip(-(2**24), 2**24)).astype(np.int32), _sums_shape(x)
             least = self._constant(np.where(flip, 1 - level, level), shape, shape)
             return _Tensor(self.add("GreaterOrEqual", self._sign_sums(x, flip), least), shape)
         values = self.cast(self.read(x, shape), np.float32) if x.kind == "truth" else self.read(x, shape)
