@@ -20,6 +20,7 @@ from bamsprod_optax._quant.encoding import Encoding
 from bamsprod_optax._quant.packed import PackedArray
 from bamsprod_optax._quant.quantizers import (
     approx_sign,
+    int8_per_token,
     scaled_sign,
     ste_sign,
     stochastic_sign,
@@ -54,6 +55,7 @@ __all__ = [
     "bop",
     "bop2",
     "distillation_loss",
+    "int8_per_token",
     "metrics",
     "pack",
     "project_latent_weights",

@@ -1,5 +1,6 @@
 """Each fast path leaves a mark in the lowered code, so switching it off fails here."""
 
+import functools
 import gc
 import re
 import weakref
@@ -47,6 +48,17 @@ def dense(inputs=64, outputs=8, **options):
 def test_dense(kernel_quantizer, input_quantizer, rows, platform, expected):
     layer = dense(40, kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer)
     assert operations(layer, (rows, 40), platform) & {"popcnt", "dot_general"} == expected
+
+
+@pytest.mark.parametrize(
+    ("group_size", "rows", "platform", "expected"),
+    [(None, 16, "cpu", []), (32, 16, "cpu", []), (None, 17, "cpu", ["i8"]), (32, 17, "cpu", ["f32"]), (None, 1, "tpu", ["f32"])],
+)
+def test_8_bit_inputs(group_size, rows, platform, expected):
+    kernel = bo.PackedArray.quantize(normal(0, 64, 8), functools.partial(bo.ternary, group_size=group_size))
+    function = jax.jit(functools.partial(bo.binary_dot, input_quantizer=bo.int8_per_token))
+    text = jax.export.export(function, platforms=[platform])(jnp.ones((rows, 64)), kernel).mlir_module()
+    assert re.findall(r"dot_general.*tensor<64x8x(\w+)>\) ->", text) == expected
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from bamsprod_optax._quant import bits
+from bamsprod_optax._quant import bits, groups
 from bamsprod_optax._quant.packed import PackedArray, layout_of, over_axes
 
 
@@ -15,16 +15,16 @@ from bamsprod_optax._quant.packed import PackedArray, layout_of, over_axes
 def to_stored(packed: PackedArray) -> tuple[jax.Array, jax.Array | None]:
     """`ceil(size / 32)` words a plane, whatever the kernel's shape, and each distinct scale once."""
     layout = layout_of(packed)
-    groups, rest = divmod(layout.inputs, bits.WORD)
+    full, rest = divmod(layout.inputs, bits.WORD)
 
     def plane(words: jax.Array) -> jax.Array:
         matrix = layout.as_matrix(words)
-        tail = bits.unpack(matrix[groups:], rest, axis=0) > 0
-        return jnp.concatenate([matrix[:groups].ravel(), bits.pack_bits(tail.ravel())])
+        tail = bits.unpack(matrix[full:], rest, axis=0) > 0
+        return jnp.concatenate([matrix[:full].ravel(), bits.pack_bits(tail.ravel())])
 
     def one(words: tuple[jax.Array, ...], scale: jax.Array | None) -> tuple[jax.Array, jax.Array | None]:
         if scale is not None:
-            scale = scale.max().ravel() if packed.encoding.scale == "tensor" else scale.ravel()
+            scale = scale.max().ravel() if packed.encoding.scale == "tensor" else layout.as_matrix(scale).ravel()
         return jnp.stack(list(map(plane, words))), scale
 
     stack = layout.stack_axes(packed.ndim)
@@ -34,12 +34,12 @@ def to_stored(packed: PackedArray) -> tuple[jax.Array, jax.Array | None]:
 def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -> PackedArray:
     """The inverse of `to_stored`. For a whole number of words of inputs, it only reshapes."""
     layout = layout_of(like)
-    (groups, rest), outputs = divmod(layout.inputs, bits.WORD), math.prod(layout.outputs)
+    (full, rest), outputs = divmod(layout.inputs, bits.WORD), math.prod(layout.outputs)
 
     def plane(words: jax.Array) -> jax.Array:
-        matrix = words[: groups * outputs].reshape(groups, outputs)
+        matrix = words[: full * outputs].reshape(full, outputs)
         if rest:
-            tail = words[groups * outputs :]
+            tail = words[full * outputs :]
             if outputs % bits.WORD:
                 rows = list(bits.unpack(tail, rest * outputs).reshape(rest, outputs))
             else:  # One at a time, XLA unpacks them where they are used.
@@ -50,7 +50,9 @@ def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -
         return layout.from_matrix(matrix, layout.word_shape)
 
     def one(planes: jax.Array, scale: jax.Array | None) -> tuple[tuple[jax.Array, ...], jax.Array | None]:
-        if scale is not None:
+        if scale is not None and (size := like.encoding.group_size):
+            scale = layout.from_matrix(scale, groups.coarse_shape(layout.shape, layout.contracted, size))
+        elif scale is not None:
             scale = jnp.expand_dims(jnp.broadcast_to(scale, outputs).reshape(layout.outputs), layout.contracted)
         return tuple(map(plane, planes)), scale
 

@@ -82,15 +82,16 @@ class TransposedConvolution:
         return lax.conv_transpose(x, kernel, *settings, transpose_kernel=self.transpose_kernel, **options)
 
 
-def exactly(operation: Operation, x: jax.Array, kernel: jax.Array, **options: Any) -> jax.Array:
+def exactly(operation: Operation, x: jax.Array, kernel: jax.Array, options: dict[str, Any], whole: bool) -> jax.Array:
     """Accumulates in float32, whatever the dtype and precision. Those still govern the gradient."""
     dtype = jnp.float64 if x.dtype == jnp.float64 else jnp.float32
 
     @jax.custom_jvp
     def sums(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        # ±1 survives bfloat16 and TF32 passes. Naming the precision overrides a global
+        # Whole levels, up to 127, survive bfloat16 and TF32 passes. Naming the precision overrides a global
         # preset that would also accumulate in them.
-        return operation(x, kernel, **options | dict(precision=lax.Precision.DEFAULT, preferred_element_type=dtype))
+        precision = lax.Precision.DEFAULT if whole else lax.Precision.HIGHEST
+        return operation(x, kernel, **options | dict(precision=precision, preferred_element_type=dtype))
 
     @sums.defjvp
     def sums_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:

@@ -12,12 +12,12 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from bamsprod_optax._kernels.exact import Operation
+from bamsprod_optax._kernels.exact import Dot, Operation
 from bamsprod_optax._kernels.product import Product, multiply
 from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple
 from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS
-from bamsprod_optax._quant import packed
-from bamsprod_optax._quant.encoding import SIGN, Axes, Quantizer, check_quantizer, encoding_of, factor
+from bamsprod_optax._quant import groups, packed
+from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Quantizer, check_quantizer, encoding_of, factor
 from bamsprod_optax._quant.packed import PackedArray
 from bamsprod_optax._quant.quantizers import ste_sign
 
@@ -40,25 +40,37 @@ def check_packed(kernel: Kernel, quantizer: Quantizer | None) -> None:
 
 
 def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geometry) -> tuple[Kernel, jax.Array | None]:
+    """What to multiply by, and the scale to apply afterwards. The scales of groups cannot wait until then."""
     if not isinstance(kernel, PackedArray):
-        return factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
+        levels, scale = factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
+        if scale is not None and (encoding := encoding_of(quantizer)) and encoding.group_size:
+            return levels * groups.spread(scale, geometry.contracted, levels), None
+        return levels, scale
     packed.check_part(kernel)
     layout, scale = kernel._layout, kernel.scale
     if kernel.ndim != len(layout.shape):
         raise ValueError(f"The packed kernel is a stack, of shape {kernel.shape}. Slice it with `scan` or `vmap`.")
-    if kernel.encoding.scale == "output" and layout.contracted != geometry.contracted:
+    if kernel.encoding.scale in ("output", "group") and layout.contracted != geometry.contracted:
         raise ValueError(
-            f"The kernel has a scale per output, and was packed for sums over the axes {layout.contracted}, "
-            f"not {geometry.contracted}. Pack it for this product."
+            f"The kernel has a scale per {kernel.encoding.scale}, and was packed for sums over the axes "
+            f"{layout.contracted}, not {geometry.contracted}. Pack it for this product."
         )
     if scale is not None and kernel.encoding.scale == "tensor":
         scale = scale.max(keepdims=True)  # The copies are equal, and a sharded axis cannot be indexed.
-    return dataclasses.replace(kernel, words=checkpoint_name(kernel.words, KERNEL), scale=None), scale
+    within, after = (scale, None) if kernel.encoding.group_size else (None, scale)
+    return dataclasses.replace(kernel, words=checkpoint_name(kernel.words, KERNEL), scale=within), after
 
 
 def _spread(values: jax.Array, places: Axes, like: jax.Array) -> jax.Array:
     """Puts the axes of `values` at `places`, which rise, among those of `like`."""
     return lax.expand_dims(values.astype(like.dtype), [axis for axis in range(like.ndim) if axis not in places])
+
+
+def _token_scales(scale: jax.Array, dot: Dot, y: jax.Array) -> jax.Array:
+    """The result of a `dot_general` starts with the input's batch axes, and then its free ones."""
+    summed, batch = dot.contracted[0], dot.batch[0]
+    order = *batch, *(axis for axis in range(scale.ndim) if axis not in (*batch, *summed))
+    return _spread(scale.transpose(*order, *summed).squeeze(range(len(order), scale.ndim)), tuple(range(len(order))), y)
 
 
 def forward(
@@ -78,7 +90,11 @@ def forward(
     declared = kernel._layout.declared if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer) is not None
     inputs = encoding_of(input_quantizer) if declared or is_packed else None
     # A scale that differs along the sum, or that the border lacks, cannot be applied after it.
-    whole = inputs is not None and not (inputs.scale == "output" or (inputs.scale and geometry.pad_value))
+    dot = geometry.as_dot(x, kernel.shape) if encoding_of(input_quantizer) == INT8 else None
+    shared = inputs is not None and (inputs.scale is None or (inputs.scale == "tensor" and not geometry.pad_value))
+    whole = shared or (inputs is not None and dot is not None)
+    weights = kernel.encoding if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer)
+    grouped = weights is not None and weights.scale == "group"
     options = {name: value for name, value in options.items() if value is not None or name == "precision"}
 
     stand_in = jnp.zeros((1,) * kernel.ndim, kernel.dtype)  # `promote` takes only arrays.
@@ -92,8 +108,10 @@ def forward(
     kept = flax_dtype(x, stand_in, bias) if keep_dtype else None
     input_scale = None
     if whole:
-        x, input_scale = factor(input_quantizer, x, tuple(range(x.ndim - 1)))
+        x, input_scale = factor(input_quantizer, x, dot.contracted[0] if dot else tuple(range(x.ndim - 1)))
         x = x.astype(float_dtype)
+    elif dot:
+        x = jnp.multiply(*factor(input_quantizer, x, dot.contracted[0])).astype(float_dtype)  # type: ignore[arg-type]
     elif input_quantizer is not None:
         x = input_quantizer(x)
     if is_packed and not declared and kept is None:  # Its sums are now exact, but its dtype stays that of training.
@@ -103,7 +121,7 @@ def forward(
     if geometry.mask is not None:
         if geometry.mask.shape != kernel.shape:
             raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
-        levels = (packed.levels_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
+        levels = (packed.values_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
     operand = stand_in if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
     if inputs is None or whole:
         x, operand, _ = promote(x, operand, None)
@@ -114,7 +132,9 @@ def forward(
     products = []
 
     def multiply_by_kernel(operation: Operation, x: jax.Array) -> jax.Array:
-        products.append(Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None))
+        products.append(
+            Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None, grouped)
+        )
         if products[0].input_levels == "sign" and not products[0].is_users:
             x = checkpoint_name(x, SIGNS)
         return multiply(products[0], x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
@@ -125,7 +145,9 @@ def forward(
     order = np.argsort(places).tolist()
     if scale is not None:
         y = y * _spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
-    if input_scale is not None:
+    if input_scale is not None and dot:
+        y = y * _token_scales(input_scale, dot, y)
+    elif input_scale is not None:
         y = y * input_scale.reshape(()).astype(float_dtype).astype(y.dtype)  # Rounded as the quantizer's values are.
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]

@@ -42,6 +42,10 @@ class Geometry(abc.ABC):
         """What a saved file must agree with."""
         return {"kind": self.kind}
 
+    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot | None:
+        """The product with a kernel of `shape`, if it is one `dot_general`."""
+        return None
+
     @abc.abstractmethod
     def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
         """The product with a kernel of `shape`, and the axes of it that the kernel's other axes became."""
@@ -60,9 +64,12 @@ class Contraction(Geometry):
         """The input's axis for each of `contracted`."""
         return tuple(axis % ndim for _, axis in sorted(zip(*self.pairs[::-1], strict=True)))
 
-    def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
+    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot:
         function = users_product(self.layer, "dot_general")
-        sums = multiply(exact.Dot((self.input_axes(x.ndim), self.contracted), self.batch, function), x)
+        return exact.Dot((self.input_axes(x.ndim), self.contracted), self.batch, function)
+
+    def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
+        sums = multiply(self.as_dot(x, shape), x)
         others, batch = [axis for axis in range(len(shape)) if axis not in self.contracted], self.batch[1]
         free = iter(range(sums.ndim - len(others) + len(batch), sums.ndim))
         return sums, tuple(batch.index(axis) if axis in batch else next(free) for axis in others)
@@ -118,16 +125,19 @@ class Einsum(Geometry):
         _, kernel, output = self._letters(0)
         return tuple(shape[kernel.index(letter)] for letter in output if letter in kernel)
 
-    def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
+    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot | None:
         ours, kernel, output = self._letters(x.ndim)
         summed = [letter for letter in kernel if letter not in output]
-        function, places = users_product(self.layer, "einsum_op"), [output.find(letter) for letter in kernel]
         free = "".join(letter for letter in ours + kernel if letter not in summed)
         pairs = tuple(map(ours.find, summed)), self.contracted
         is_dot = free == output and len(ours) == x.ndim and all(ours.count(c) == kernel.count(c) == 1 for c in summed)
         is_dot = is_dot and all(x.shape[a] == shape[b] for a, b in zip(*pairs, strict=True))
-        operation = exact.Dot(pairs) if is_dot and not function else exact.Einsum(self.equation, function)
-        return multiply(operation, x), tuple(place for place in places if place >= 0)
+        return exact.Dot(pairs) if is_dot and not users_product(self.layer, "einsum_op") else None
+
+    def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
+        _, kernel, output = self._letters(x.ndim)
+        operation = self.as_dot(x, shape) or exact.Einsum(self.equation, users_product(self.layer, "einsum_op"))
+        return multiply(operation, x), tuple(output.index(letter) for letter in kernel if letter in output)
 
 
 class _Windowed(Geometry):

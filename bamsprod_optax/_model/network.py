@@ -78,7 +78,7 @@ def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape) -> Lay
     encoding, is_module = encoding_of(quantizer), hasattr(quantizer, "sow")
     settings = geometry.settings() | {
         "inputs": "signs" if inputs == SIGN else "real" if layer.input_quantizer is None else "custom",
-        "input_encoding": inputs and list(dataclasses.astuple(inputs)),
+        "input_encoding": inputs and [inputs.levels, inputs.scale],
         "kernel": {"sign": "binary", "ternary": "ternary"}[encoding.levels] if encoding else "custom",
     }
     if quantizer is None:

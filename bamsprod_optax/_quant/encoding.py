@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from bamsprod_optax._quant import groups
+
 Quantizer = Callable[[jax.Array], jax.Array]
 Axes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., jax.Array])
@@ -24,9 +26,11 @@ class Encoding:
     raise an error, or become NaN under `jit`.
 
     Attributes:
-        levels: `"sign"` for -1 and 1, or `"ternary"` for -1, 0 and 1.
-        scale: What the levels are multiplied by: nothing, one number for the `"tensor"`, or one for
-            each `"output"`, which is the last axis.
+        levels: `"sign"` for -1 and 1, `"ternary"` for -1, 0 and 1, or `"int8"` for the integers from -127 to 127.
+        scale: What the levels are multiplied by: nothing, one number for the `"tensor"`, one for each `"output"`,
+            which is the last axis, or one for each `"group"` of an output's inputs. `"int8"` is for a layer's inputs,
+            and goes with `"token"`: each vector along the last axis has the scale `max(|values|) / 127`.
+        group_size: The inputs in a group.
 
     Examples:
         >>> def halves(w):
@@ -36,20 +40,29 @@ class Encoding:
         [1.5]
     """
 
-    levels: Literal["sign", "ternary"]
-    scale: Literal["tensor", "output"] | None = None
+    levels: Literal["sign", "ternary", "int8"]
+    scale: Literal["tensor", "output", "group", "token"] | None = None
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
-        if self.levels not in ("sign", "ternary") or self.scale not in (None, "tensor", "output"):
-            raise ValueError(f"{self} is unknown. `levels` is 'sign' or 'ternary'; `scale` 'tensor', 'output' or None.")
+        is_bits = self.levels in ("sign", "ternary") and self.scale in (None, "tensor", "output", "group")
+        if not (is_bits or (self.levels, self.scale) == ("int8", "token")) or (
+            self.group_size and self.scale != "group"
+        ):
+            raise ValueError(
+                f"{self} is unknown. `levels` is 'sign' or 'ternary', with the `scale` 'tensor', 'output', None, or "
+                "'group' and a `group_size`. Or it is 'int8', with the `scale` 'token'."
+            )
+        if self.scale == "group":
+            groups.check_size(self.group_size)
 
 
-SIGN = Encoding("sign")
+SIGN, INT8 = Encoding("sign"), Encoding("int8", "token")
 
 
 class Factors(NamedTuple):
     levels: jax.Array
-    scale: jax.Array | None  # as many axes as `levels`
+    scale: jax.Array | None  # as many axes as `levels`; for groups, in their coarse shape
 
 
 class SignModule:
@@ -98,6 +111,8 @@ def _unbind(quantizer: Any) -> tuple[Any, dict[str, Any]]:
 def check_quantizer(name: str, quantizer: object) -> None:
     if isinstance(quantizer, type) or not (quantizer is None or callable(quantizer)):
         raise TypeError(f"`{name}` is {quantizer!r}. Pass a function such as `ste_sign`, a module, or None.")
+    if name != "input_quantizer" and encoding_of(quantizer) == INT8:
+        raise TypeError(f"`{name}` gives 8 bits, which are for an `input_quantizer`. Pass `ternary` or a sign.")
 
 
 def declares(encoding: Encoding, factors: Callable[..., Factors] | None = None) -> Callable[[Function], Function]:
@@ -124,6 +139,8 @@ def encoding_of(quantizer: Quantizer | None) -> Encoding | None:
     encoding = _own(function, "encoding")
     if not isinstance(encoding, Encoding):
         return None
+    if encoding.scale == "tensor" and options.get("group_size") is not None:
+        return Encoding(encoding.levels, "group", options["group_size"])
     return Encoding(encoding.levels, "output") if encoding.scale and options.get("per_channel") else encoding
 
 
@@ -134,14 +151,20 @@ def split_values(values: jax.Array, x: jax.Array, encoding: Encoding, axes: Axes
     # `x + stop_gradient(q - x)` misses `q` by a rounding error of `x`.
     slack = 2 * float(jnp.finfo(values.dtype).eps) * (size + jnp.abs(jax.lax.stop_gradient(x)).astype(size.dtype))
     unit = jnp.ones((), size.dtype)
+
+    def largest(array: jax.Array) -> jax.Array:
+        """Of those that share a scale."""
+        if encoding.group_size:
+            return groups.spread(groups.reduce(jnp.max, array, axes, encoding.group_size), axes, array)
+        return array.max(None if encoding.scale == "tensor" else axes, keepdims=True, initial=-np.inf)
+
     if encoding.scale:
-        over = axes if encoding.scale == "output" else None
-        top = size.max(over, keepdims=True, initial=0)
-        slack = slack.max(over, keepdims=True, initial=0)
-        least = jnp.where(size > top / 2, size, top).min(over, keepdims=True, initial=np.inf)
+        top, slack = largest(size), largest(slack)
+        least = -largest(-jnp.where(size > top / 2, size, top))
         # A scale of 0 would stop the gradient, so there the levels are 0 instead.
-        unit = scale = jnp.where(top > 0, least + (top - least) / 2, 1)
-    levels = jnp.where(size > unit / 2, jnp.sign(values), 0)
+        unit = jnp.where(top > 0, top / 127 if encoding == INT8 else least + (top - least) / 2, 1)
+        scale = groups.reduce(jnp.max, unit, axes, encoding.group_size) if encoding.group_size else unit
+    levels = jnp.round(values / unit) if encoding == INT8 else jnp.where(size > unit / 2, jnp.sign(values), 0)
     fits = jnp.abs(levels * unit - values) <= slack
     if encoding.levels == "sign":
         fits &= (levels != 0) | (top == 0) if encoding.scale else levels != 0
@@ -157,17 +180,25 @@ def _outputs_last(quantizer: Quantizer, w: jax.Array, axes: Axes, as_matrix: boo
     return jnp.moveaxis(values.reshape(moved.shape), leading, axes)
 
 
+def _tokens_last(quantizer: Quantizer, x: jax.Array, axes: Axes) -> jax.Array:
+    """A user's quantizer expects each token on the last axis."""
+    last = tuple(range(-len(axes), 0))
+    moved = jnp.moveaxis(x, axes, last)
+    values = quantizer(moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :])))
+    return jnp.moveaxis(values.reshape(moved.shape), last, axes)
+
+
 def factor(quantizer: Quantizer | None, x: jax.Array, axes: Axes, as_matrix: bool = False) -> Factors:
     """`quantizer(x)` as levels and a scale. Scaling after a product keeps its sums whole.
 
-    A scale per output is shared along `axes`. The levels of an undeclared quantizer are its values.
+    A scale per output or token is shared along `axes`. The levels of an undeclared quantizer are its values.
     """
     if quantizer is None:
         return Factors(x, None)
     (function, options), encoding = _unbind(quantizer), encoding_of(quantizer)
     if factors := _own(function, "_factors"):
         return factors(x, axes, **options)
-    values = _outputs_last(quantizer, x, axes, as_matrix)
+    values = _tokens_last(quantizer, x, axes) if encoding == INT8 else _outputs_last(quantizer, x, axes, as_matrix)
     # A user's subclass of a sign module may return anything.
     is_ours = isinstance(function, SignModule) and type(function).__call__.__module__.startswith("bamsprod_optax.")
     if encoding is None or is_ours:

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from bamsprod_optax._quant import bits, sharding
-from bamsprod_optax._quant.encoding import Axes, Encoding, Quantizer, encoding_of, factor, split_values
+from bamsprod_optax._quant import bits, groups, sharding
+from bamsprod_optax._quant.encoding import Axes, Encoding, Quantizer, check_quantizer, encoding_of, factor, split_values
 from bamsprod_optax._quant.quantizers import ste_sign
 
 Shape = tuple[int, ...]
@@ -38,14 +38,7 @@ class Layout:
 
     @property
     def word_shape(self) -> Shape:
-        """It has the kernel's axes, so that the kernel's `PartitionSpec` also fits its words."""
-        shape = list(self.shape)
-        if self.contracted and shape[self.contracted[-1]] % bits.WORD == 0:
-            shape[self.contracted[-1]] //= bits.WORD
-            return tuple(shape)
-        for axis in self.contracted:
-            shape[axis] = bits.word_count(self.inputs) if axis == self.contracted[0] else 1
-        return tuple(shape)
+        return groups.coarse_shape(self.shape, self.contracted, bits.WORD)
 
     def as_matrix(self, array: jax.Array) -> jax.Array:
         """A kernel or its words, as (inputs, outputs)."""
@@ -91,7 +84,7 @@ class PackedArray:
 
     Attributes:
         words: One `uint32` array for signs. Ternary levels are the mean of two.
-        scale: One value for each output, or `None`.
+        scale: One value for each output or for each group of its inputs, or `None`.
         encoding: The levels, and how many of the scales differ.
 
     Examples:
@@ -116,14 +109,14 @@ class PackedArray:
             quantizer: As in training. Under a transform it must declare its `Encoding`.
             axis: The axes of the inputs, which the product sums over.
         """
+        check_quantizer("quantizer", quantizer)
         kernel = jnp.asarray(kernel)
         contracted = tuple(sorted(np.lib.array_utils.normalize_axis_tuple(axis, kernel.ndim)))
         return pack_kernel(kernel, quantizer, contracted, as_matrix=True)
 
     def unpack(self) -> jax.Array:
         """The quantized values."""
-        levels = levels_of(self, self.dtype)
-        return levels if self.scale is None else (levels * self.scale).astype(self.dtype)
+        return values_of(self, self.dtype)
 
     @property
     def shape(self) -> Shape:
@@ -194,8 +187,11 @@ def layout_of(packed: PackedArray) -> Layout:
 def check_part(packed: PackedArray) -> None:
     """Latent weights are quantized after `shard_map` splits them. Packed ones were quantized before."""
     whole, part = packed._layout, layout_of(packed)
-    shared = {None: (), "output": whole.contracted, "tensor": range(len(whole.shape))}
+    shared = {None: (), "group": (), "output": whole.contracted, "tensor": range(len(whole.shape))}
     axes = shared[packed.encoding.scale if whole.declared else "tensor"]
+    size, scale = packed.encoding.group_size, packed.scale
+    if size and scale is not None and scale.size * size != packed.size:
+        axes = whole.contracted
     if any(whole.shape[axis] != part.shape[axis] for axis in axes):
         raise ValueError(
             f"A kernel was packed whole, as {whole.shape}, and is used in parts of {part.shape}. In training each "
@@ -217,6 +213,16 @@ def levels_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
     )
 
 
+def values_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
+    """The levels times any scale."""
+    levels, scale = levels_of(packed, dtype), packed.scale
+    if scale is not None and packed.encoding.group_size:
+        stack = packed._layout.stack_axes(packed.ndim)
+        own = [axis for axis in range(packed.ndim) if axis not in stack]
+        scale = groups.spread(scale, tuple(own[axis] for axis in packed._layout.contracted), levels)
+    return levels if scale is None else (levels.astype(jnp.promote_types(dtype, scale.dtype)) * scale).astype(dtype)
+
+
 def _pack_one(
     layout: Layout, quantizer: Quantizer, as_matrix: bool, kernel: jax.Array
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None, jax.Array]:
@@ -224,15 +230,17 @@ def _pack_one(
     levels, scale = factor(quantizer, kernel, layout.contracted, as_matrix)
     if not layout.declared:
         levels, scale = split_values(levels, kernel, Encoding("ternary", "output"), layout.contracted)
-    used = (levels != 0).any(layout.contracted, keepdims=True)
-    declared = encoding_of(quantizer)
+    declared, axes = encoding_of(quantizer), layout.contracted
+    size = declared.group_size if declared else None
+    used = groups.reduce(jnp.any, levels != 0, axes, size) if size else (levels != 0).any(axes, keepdims=True)
     if scale is not None:
         if declared is None or declared.levels == "sign":  # Signs can hold a column of zeros only in its scale.
             scale = jnp.where(used, scale, 0)
         scale = jnp.broadcast_to(scale, used.shape)
     # A ternary 0 is +1 in the first plane and -1 in the second.
     matrices = (bits.pack_bits(layout.as_matrix(plane).T).T for plane in (levels >= 0, levels > 0))
-    faults = jnp.isnan(kernel).any(), jnp.isnan(levels).any(), ((levels == 0) & used).any()
+    zeros = (levels == 0) & (groups.spread(used, axes, levels) if size else used)
+    faults = jnp.isnan(kernel).any(), jnp.isnan(levels).any(), zeros.any()
     return tuple(layout.from_matrix(matrix, layout.word_shape) for matrix in matrices), scale, jnp.stack(faults)
 
 

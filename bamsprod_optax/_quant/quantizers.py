@@ -1,4 +1,4 @@
-"""Signs with surrogate gradients, and the scaled quantizers for kernels."""
+"""Signs with surrogate gradients, the scaled quantizers for kernels, and 8 bits for inputs."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._quant.encoding import SIGN, Axes, Encoding, Factors, declares, with_slope
+from bamsprod_optax._quant import groups
+from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Encoding, Factors, declares, with_slope
 
 # Labels the input of a sign in a jaxpr, where `freeze` looks for it.
 SIGN_INPUT = "bamsprod_sign_input"
@@ -107,54 +108,84 @@ def stochastic_sign(x: ArrayLike, key: jax.Array) -> jax.Array:
     return with_slope(x, plus_minus(x, wide > noise), jnp.abs(x) <= 1)
 
 
-def _mean_magnitude(w: jax.Array, axes: Axes | None) -> jax.Array:
+def _mean_magnitude(w: jax.Array, axes: Axes, per_channel: bool, group_size: int | None) -> jax.Array:
+    size = jnp.abs(jax.lax.stop_gradient(w))
+    if group_size is not None:
+        groups.check_size(group_size)
+        return groups.reduce(jnp.mean, size, axes, group_size)
     if w.size == 0:
         return jnp.zeros((1,) * w.ndim, w.dtype)
-    return jax.lax.stop_gradient(jnp.mean(jnp.abs(w), axes, keepdims=True))
+    return jnp.mean(size, axes if per_channel else None, keepdims=True)
 
 
-def _scaled_sign_factors(w: jax.Array, axes: Axes, per_channel: bool = False) -> Factors:
-    return Factors(ste_sign(w), _mean_magnitude(_as_float(w), axes if per_channel else None))
+def _scaled_sign_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_size: int | None = None) -> Factors:
+    return Factors(ste_sign(w), _mean_magnitude(_as_float(w), axes, per_channel, group_size))
 
 
-def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False) -> Factors:
+def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_size: int | None = None) -> Factors:
     wide = _widen(_as_float(w))
-    scale = _mean_magnitude(wide, axes if per_channel else None) + 1e-5
-    ratio = wide / scale
+    scale = _mean_magnitude(wide, axes, per_channel, group_size) + 1e-5
+    ratio = wide / (groups.spread(scale, axes, wide) if group_size else scale)
     return Factors(with_slope(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
 
 
-def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool) -> jax.Array:
+def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool, group_size: int | None) -> jax.Array:
     w = _as_float(w)
-    levels, scale = factors(w, tuple(range(w.ndim - 1)), per_channel and w.ndim > 1)
-    return (levels * scale).astype(w.dtype)  # type: ignore[operator]
+    axes = tuple(range(w.ndim - (w.ndim > 1)))  # A vector is one output's weights.
+    levels, scale = factors(w, axes, per_channel, group_size)
+    assert scale is not None
+    return (levels * (groups.spread(scale, axes, w) if group_size else scale)).astype(w.dtype)
 
 
 @declares(Encoding("sign", "tensor"), _scaled_sign_factors)
-def scaled_sign(w: ArrayLike, per_channel: bool = False) -> jax.Array:
+def scaled_sign(w: ArrayLike, per_channel: bool = False, group_size: int | None = None) -> jax.Array:
     """The paper's `alpha * sign(w)`, with `alpha = mean(|w|)`. No gradient flows through `alpha`.
 
     Args:
         w: A kernel, with output channels on the last axis.
         per_channel: One `alpha` per output channel, not one per tensor.
+        group_size: One `alpha` for every so many inputs of each output. GGUF's `Q1_0` has one for 128.
 
     Examples:
         >>> print(scaled_sign(jnp.array([0.25, -0.75])))
         [ 0.5 -0.5]
     """
-    return _scaled(_scaled_sign_factors, w, per_channel)
+    return _scaled(_scaled_sign_factors, w, per_channel, group_size)
 
 
 @declares(Encoding("ternary", "tensor"), _ternary_factors)
-def ternary(w: ArrayLike, per_channel: bool = False) -> jax.Array:
+def ternary(w: ArrayLike, per_channel: bool = False, group_size: int | None = None) -> jax.Array:
     """BitNet b1.58's weights, `s * clip(round(w / s), -1, 1)` with `s = mean(|w|) + 1e-5`. The gradient is 1.
 
     Args:
         w: A kernel, with output channels on the last axis.
         per_channel: One `s` per output channel, not one per tensor.
+        group_size: One `s` for every so many inputs of each output. GGUF's `TQ2_0` has one for 256.
 
     Examples:
         >>> print(ternary(jnp.array([0.1, -0.5, 0.9])).round(3))
         [ 0.  -0.5  0.5]
     """
-    return _scaled(_ternary_factors, w, per_channel)
+    return _scaled(_ternary_factors, w, per_channel, group_size)
+
+
+def _int8_factors(x: jax.Array, axes: Axes) -> Factors:
+    wide = _widen(_as_float(x))
+    top = jnp.abs(jax.lax.stop_gradient(wide)).max(axes, keepdims=True, initial=1e-5)
+    ratio = wide * (127 / top)
+    return Factors(with_slope(ratio, jnp.round(ratio), 1.0), top / 127)
+
+
+@declares(INT8, _int8_factors)
+def int8_per_token(x: ArrayLike) -> jax.Array:
+    """BitNet b1.58's activations, `round(127 * x / m) * m / 127` with `m = max(|x|, 1e-5)`. The gradient is 1.
+
+    The maximum is over the last axis. As a dense layer's `input_quantizer`, it is over all the summed axes.
+
+    Examples:
+        >>> print(int8_per_token(jnp.array([0.3, -1.6, 127.0])))
+        [  0.  -2. 127.]
+    """
+    x = _as_float(x)
+    levels, scale = _int8_factors(x, tuple(range(x.ndim))[-1:])
+    return (levels * scale).astype(x.dtype)  # type: ignore[operator]
