@@ -21,7 +21,7 @@ def main() -> None:
     from bamsprod_optax._checks import optional_import
 
     try:
-        cli = optional_import("bamsprod_optax.training._cli", "train")
+        cli = optional_import("bamsprod_optax._cli", "train")
     except ModuleNotFoundError as error:
         raise SystemExit(f"bamsprod: {error}") from error
     cli.main()

@@ -91,7 +91,7 @@ def assert_equal(actual, expected):
 
 def run(*arguments):
     """The command line, in this process."""
-    from bamsprod_optax.training._cli import main
+    from bamsprod_optax._cli import main
 
     main(list(map(str, arguments)))
 

@@ -9,7 +9,7 @@ from flax import nnx
 import bamsprod_optax as bo
 from bamsprod_optax import linen
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training._cli import _parser
+from bamsprod_optax._cli import _parser
 from bamsprod_optax.training._recipes import RECIPES
 
 

@@ -52,7 +52,13 @@ def test_dense(kernel_quantizer, input_quantizer, rows, platform, expected):
 
 @pytest.mark.parametrize(
     ("group_size", "rows", "platform", "expected"),
-    [(None, 16, "cpu", []), (32, 16, "cpu", []), (None, 17, "cpu", ["i8"]), (32, 17, "cpu", ["f32"]), (None, 1, "tpu", ["f32"])],
+    [
+        (None, 16, "cpu", []),
+        (32, 16, "cpu", []),
+        (None, 17, "cpu", ["i8"]),
+        (32, 17, "cpu", ["f32"]),
+        (None, 1, "tpu", ["f32"]),
+    ],
 )
 def test_8_bit_inputs(group_size, rows, platform, expected):
     kernel = bo.PackedArray.quantize(normal(0, 64, 8), functools.partial(bo.ternary, group_size=group_size))

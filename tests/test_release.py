@@ -10,7 +10,7 @@ import pytest
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training._cli import _parser
+from bamsprod_optax._cli import _parser
 from tests import signatures
 from tests.helpers import FIXTURES, assert_close, row, trajectory
 from tests.test_stored import GRADS, OPTIMIZERS, SAVED_AT

@@ -30,7 +30,7 @@ def weights(folder):
 
 @pytest.mark.slow
 def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, few_devices):
-    rows, arguments = _train._rows, ("train", "--steps", 40, "--augment", "erase", "--out")
+    rows, arguments = _run.Settings.rows, ("train", "--steps", 40, "--augment", "erase", "--out")
 
     def interrupt(settings, count, step):
         if step == 25:
@@ -39,7 +39,7 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, capsys, few_d
 
     run(*arguments, tmp_path / "whole")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_train, "_rows", interrupt)
+        patch.setattr(_run.Settings, "rows", interrupt)
         run(*arguments, tmp_path / "parts")
     capsys.readouterr()
     run(*arguments, tmp_path / "parts")

@@ -9,7 +9,8 @@ import numpy as np
 
 from bamsprod_optax._quant import sharding
 
-Axes = Shape = tuple[int, ...]
+Axes = tuple[int, ...]
+Shape = tuple[int, ...]
 
 
 def check_size(size: object) -> None:

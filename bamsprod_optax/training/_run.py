@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import tempfile
@@ -14,9 +15,14 @@ import numpy as np
 
 from bamsprod_optax.training._recipes import RECIPES
 
-VERSION = 3
+VERSION, LANGUAGE_VERSION = 3, 4  # of a classifier's run, and of a language model's
 _WRITTEN = "checkpoints", "metrics.jsonl", "training.png"
 _LOCK = ".bamsprod.lock"
+
+
+@functools.lru_cache(2)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,12 +41,13 @@ class Settings:
     augment: tuple[str, ...] = ()
     teacher_checksum: int | None = None
     version: int = dataclasses.field(default=2, compare=False)  # Versions 1 and 2 did not store it.
+    language: dict[str, Any] | None = None  # a language model's own flags
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "augment", tuple(self.augment))
-        if self.recipe not in RECIPES:
+        if self.recipe not in (["lm"] if self.language else RECIPES):
             raise ValueError(f"there is no recipe {self.recipe!r}")
-        if self.version > VERSION:
+        if self.version > (LANGUAGE_VERSION if self.language else VERSION):
             raise ValueError(f"its version is {self.version}")
 
     @classmethod
@@ -57,13 +64,35 @@ class Settings:
             ) from error
 
     def write(self, folder: Path) -> None:
-        replace(folder / "settings.json", (json.dumps(vars(self), indent=2) + "\n").encode())
+        fields = {name: value for name, value in vars(self).items() if name != "language" or value}
+        replace(folder / "settings.json", (json.dumps(fields, indent=2) + "\n").encode())
+
+    def _compared(self) -> dict[str, Any]:
+        fields = {field.name: vars(self)[field.name] for field in dataclasses.fields(self) if field.compare}
+        language = fields.pop("language")
+        return fields | (language or {})
 
     def difference(self, other: "Settings") -> str | None:
-        for field in dataclasses.fields(self):
-            if field.compare and (ours := vars(self)[field.name]) != (theirs := vars(other)[field.name]):
-                return f"whose {field.name} is {ours}, not {theirs}"
+        for name, ours in self._compared().items():
+            if ours != (theirs := other._compared().get(name)):
+                return f"whose {name} is {ours}, not {theirs}"
         return None
+
+    def agreed_with(self, folder: Path) -> "Settings":
+        """Those of the run in `folder`, if there is one. They must be the same."""
+        saved = Settings.read(folder) if (folder / "settings.json").exists() else self
+        if difference := saved.difference(self):
+            raise ValueError(
+                f"{folder} holds a run {difference}. Repeat its settings to resume it, or choose another --out."
+            )
+        return saved
+
+    def rows(self, count: int, step: int) -> np.ndarray:
+        """Which of `count` examples a step trains on."""
+        epochs, places = np.divmod(step * self.batch_size + np.arange(self.batch_size), count)
+        return np.concatenate(
+            [_shuffled(count, self.seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+        )
 
 
 @contextlib.contextmanager

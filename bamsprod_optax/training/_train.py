@@ -1,8 +1,6 @@
 """`bamsprod train`."""
 
 import argparse
-import contextlib
-import functools
 import zlib
 from pathlib import Path
 from typing import Any
@@ -43,18 +41,6 @@ def _stacked(model: nnx.Module) -> Any:
     if not any(depths.values()):
         return None
     return nnx.map_state(lambda path, _: depths.get(path[:-1], 0), nnx.state(model, nnx.Param))
-
-
-@functools.lru_cache(2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)
-
-
-def _rows(settings: Settings, count: int, step: int) -> np.ndarray:
-    epochs, places = np.divmod(step * settings.batch_size + np.arange(settings.batch_size), count)
-    return np.concatenate(
-        [_shuffled(count, settings.seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
-    )
 
 
 def _accuracy(model: nnx.Module, description: Description, split: Split) -> float:
@@ -108,11 +94,7 @@ def _settings(args: argparse.Namespace, data: load.Dataset, teacher: _loop.Teach
         teacher_checksum=_weights_checksum(teacher) if teacher else None,
         version=_run.VERSION,
     )
-    if saved and (difference := saved.difference(settings)):
-        raise ValueError(
-            f"{folder} holds a run {difference}. Repeat its settings to resume it, or choose another --out."
-        )
-    return saved or settings
+    return settings.agreed_with(folder)
 
 
 def _fit(
@@ -130,7 +112,7 @@ def _fit(
     validation, leader = Split(inputs[held], labels[held]), jax.process_index() == 0
 
     def batch(step: int) -> tuple[np.ndarray, np.ndarray]:
-        rows = training[_rows(settings, len(training), step)]
+        rows = training[settings.rows(len(training), step)]
         return inputs[rows].astype(np.float32), labels[rows]
 
     tx, measure = make_optimizer(settings.learning_rate, settings.steps, _stacked(model)), jax.jit(bo.metrics)
@@ -172,7 +154,7 @@ def _fit(
     return model
 
 
-def _train_in(folder: Path, args: argparse.Namespace) -> None:
+def train(args: argparse.Namespace, folder: Path) -> None:
     data = load.load_data(args.data, Wanted(args.label, tuple(args.ignore), None, args.size or ()))
     is_csv = Path(args.data).suffix.lower() in table.SUFFIXES
     for flag, applies in (("size", data.pictures), ("label", is_csv), ("ignore", is_csv)):
@@ -203,14 +185,3 @@ def _train_in(folder: Path, args: argparse.Namespace) -> None:
         print(f"Run saved in {folder}")
         units.compare(data.test.inputs, description.units, data.columns, "the test split")
         print(f"Test accuracy: {_accuracy(model, description, data.test):.2%}")
-
-
-def train(args: argparse.Namespace) -> None:
-    if args.coordinator:
-        jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
-    elif args.processes is not None or args.process_id is not None:
-        raise ValueError("--processes and --process-id need --coordinator, the HOST:PORT of process 0.")
-    name = args.model.rpartition(":")[2] if args.model else args.recipe
-    folder = args.out or Path("runs") / f"{name}-{Path(args.data).stem}{'-float' * args.float}"
-    with _run.claim(folder) if jax.process_index() == 0 else contextlib.nullcontext():
-        _train_in(folder, args)

@@ -84,6 +84,8 @@ def _training_data(settings: Settings, moved: str | None, wanted: Wanted) -> Dat
 
 def _open_run(folder: Path, flag: str | None, moved: str | None) -> Trained:
     settings = Settings.read(folder)
+    if settings.language:
+        raise ValueError(f"{folder} holds a language model. Name a classifier's run.")
     if (checkpoint := _checkpoints.latest(folder, settings)) is None:
         raise FileNotFoundError(f"{folder} has no checkpoint yet. Run its `bamsprod train` command again.")
     description, data = stored_description(checkpoint), None

@@ -1,0 +1,52 @@
+"""Loads and exports a language model."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+from tokenizers import Tokenizer
+
+from bamsprod_optax.lm import _gguf, _sources, _transformers
+from bamsprod_optax.lm._llama import Llama, outline
+
+_CHANGEABLE = "weights", "group_size", "context", "bfloat16", "remat"
+
+
+def load(source: str | os.PathLike[str], **changes: Any) -> tuple[Llama, Tokenizer]:
+    """A model with latent weights, and its tokenizer.
+
+    Args:
+        source: A run's folder, the folder of a float Llama in safetensors, or such a model's name on the Hugging
+            Face hub.
+        **changes: To its `Config`: `weights`, `group_size`, `context`, `bfloat16` or `remat`. With
+            `weights="ternary"`, a float model's weights become the latent ones.
+    """
+    if fixed := sorted(changes.keys() - _CHANGEABLE):
+        raise TypeError(f"`load` cannot change `{fixed[0]}`, only {', '.join(_CHANGEABLE)}.")
+    config, tokenizer, params = _sources.open_source(source)
+    return nnx.merge(outline(dataclasses.replace(config, **changes))[0], jax.device_put(params())), tokenizer
+
+
+def export(model: Llama, tokenizer: Tokenizer, path: str | os.PathLike[str]) -> None:
+    """Writes a model for other programs, whole or not at all.
+
+    Args:
+        model: Trained or packed.
+        tokenizer: The model's.
+        path: A `.gguf` file for llama.cpp, or else a new folder for `transformers`.
+    """
+    path = Path(path)
+    is_gguf = path.suffix.lower() == ".gguf"
+    if path.suffix.lower() in (".safetensors", ".onnx", ".stablehlo", ".c"):
+        raise ValueError(f"A language model has no {path.suffix} form. Name a .gguf file, or a new folder.")
+    if path.is_dir() if is_gguf else path.is_file() or any(path.glob("*")):
+        raise FileExistsError(f"{path} exists, and what it holds would be lost. Choose another name.")
+    _sources.check_tokenizer(model.config, tokenizer)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as scratch:
+        (_gguf if is_gguf else _transformers).write(Path(scratch, "model"), model, tokenizer)
+        Path(scratch, "model").replace(path)

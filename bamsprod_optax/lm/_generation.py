@@ -1,0 +1,75 @@
+"""Streams text from packed weights."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from bamsprod_optax import _checks
+from bamsprod_optax.lm._llama import Cache, Llama
+from bamsprod_optax.lm._weights import for_inference
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+def _decode(graph: Any, weights: Any, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+    logits, cache = nnx.merge(graph, weights).decode(tokens[None], cache)
+    return logits[0, -1], cache
+
+
+def sample(model: Llama, prompt: list[int], count: int, temperature: float, top_k: int, seed: int) -> Iterator[int]:
+    """When the context is full, it is read again from its second half."""
+    (graph, weights), random = nnx.split(for_inference(model)), np.random.default_rng(seed)
+    room = min(model.config.context, len(prompt) + count)
+    history, unread, cache = list(prompt), prompt, model.init_cache(1, room)
+    for _ in range(count):
+        if len(history) > room:
+            history = unread = history[-max(room // 2, 1) :]
+            cache = model.init_cache(1, room)
+        found, cache = _decode(graph, weights, jnp.asarray(np.array(unread, np.int32)), cache)
+        logits = np.asarray(found, np.float64)
+        if np.isnan(logits).any():
+            raise FloatingPointError("The logits are NaN, so training diverged. Use an earlier model.")
+        likeliest = np.argsort(-logits, kind="stable")[: top_k or None]
+        token = int(likeliest[np.argmax(logits[likeliest] + temperature * random.gumbel(size=len(likeliest)))])
+        if token in model.config.eos_ids:
+            return
+        yield token
+        history, unread = [*history, token], [token]
+
+
+def generate(
+    model: Llama,
+    tokenizer: Tokenizer,
+    prompt: str,
+    *,
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 40,
+    seed: int = 0,
+) -> Iterator[str]:
+    """The text that follows `prompt`, piece by piece, from packed weights and a KV cache.
+
+    Args:
+        model: Trained or packed. It is not changed.
+        tokenizer: The model's.
+        prompt: It must fit the context. The text may then go on beyond it.
+        max_tokens: It stops earlier at one of the model's `eos_ids`.
+        temperature: 0 always takes the likeliest token.
+        top_k: How many of the likeliest tokens to draw from. 0 means all.
+        seed: Of the draws.
+    """
+    for name, value in dict(max_tokens=max_tokens, temperature=temperature, top_k=top_k).items():
+        _checks.in_range(name, value, 0)
+    prompt.encode()  # Bytes of a command line that are not UTF-8 arrive as surrogates, and this names them.
+    tokens = tokenizer.encode(prompt).ids or [model.config.bos_id]
+    if len(tokens) > model.config.context:
+        raise ValueError(f"The prompt has {len(tokens)} tokens, and the context is {model.config.context}. Shorten it.")
+    stream = DecodeStream(tokens)  # It holds back the bytes of a character until the last has come.
+    pieces = (stream.step(tokenizer, token) for token in sample(model, tokens, max_tokens, temperature, top_k, seed))
+    return filter(None, pieces)

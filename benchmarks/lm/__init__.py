@@ -1,0 +1,1 @@
+"""The language models' figures. Their runs are kept in `runs/`, from which they resume."""
