@@ -11,7 +11,7 @@ import huggingface_hub
 import jax
 from tokenizers import Tokenizer
 
-from bamsprod_optax.lm import _transformers
+from bamsprod_optax.lm import _steps, _transformers
 from bamsprod_optax.lm._config import Config
 from bamsprod_optax.lm._llama import outline
 from bamsprod_optax.training import _checkpoints
@@ -34,8 +34,7 @@ def from_checkpoint(checkpoint: _checkpoints.Checkpoint) -> Source:
     config = Config(**json.loads(str(checkpoint.text("model.json"))))
 
     def params() -> Any:
-        here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here), outline(config)[1])
+        like = _steps.sharded(outline(config)[1], jax.sharding.Mesh(jax.local_devices()[:1], "batch"))
         return jax.device_get(*_checkpoints.restore(checkpoint, params=like))
 
     return Source(config, Tokenizer.from_str(str(checkpoint.text("tokenizer.json"))), params)
