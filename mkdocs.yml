@@ -11,6 +11,7 @@ nav:
   - Flax layers: layers.md
   - The trainer: trainer.md
   - Your data: data.md
+  - Language models: language.md
   - Diagnosis: diagnosis.md
   - Packed weights: packing.md
   - Deployment: deployment.md

@@ -1,11 +1,13 @@
 """Rewrites the tables and plots of the README and docs/ from the files in results/."""
 
+import functools
 import json
 import re
 from pathlib import Path
 
 from benchmarks import quantizer_plot
 from benchmarks._machine import RESULTS
+from benchmarks.lm import tables as lm
 from benchmarks.study import plots, tables
 from benchmarks.study.analysis import Outcomes
 from benchmarks.study.run import read
@@ -169,6 +171,9 @@ def blocks() -> dict[str, str]:
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)
     makers |= dict(accuracy=_accuracy, data_memory=_data_memory)
+    makers |= dict(lm_quality=lm.quality, lm_pretrained=lm.pretrained, lm_gguf_files=lm.gguf_files)
+    makers |= {f"lm_products_{cores}": functools.partial(lm.products, cores) for cores in (1, 2)}
+    makers |= dict(lm_sharding=lm.sharding)
     for name, make in makers.items():
         results = json.loads((RESULTS / f"{name}.json").read_text())
         found |= make(results["cases"])

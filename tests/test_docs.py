@@ -27,7 +27,9 @@ def test_readme():
     assert run("README.md")["accuracy"] > 0.85
 
 
-@pytest.mark.parametrize("page", ["index", "auto", "optax", "layers", "diagnosis", "packing", "deployment", "c"])
+@pytest.mark.parametrize(
+    "page", ["index", "auto", "optax", "layers", "diagnosis", "packing", "deployment", "c", "language"]
+)
 @pytest.mark.slow
 def test_page(page):
     run(f"docs/{page}.md")

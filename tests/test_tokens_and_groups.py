@@ -129,6 +129,17 @@ def test_a_convolution_takes_each_pixel_for_a_token():
     assert_close([layer(x), bnn.freeze(layer, x)(x)], [plain(np.float32(int8(x)))] * 2, 1e-4)
 
 
+@pytest.mark.parametrize("suffix", ["c", "onnx"])
+@pytest.mark.filterwarnings("error:.*was not checked")
+@pytest.mark.slow
+def test_exports_pass_their_own_check(tmp_path, suffix):
+    pytest.importorskip("onnxruntime")
+    options = dict(input_quantizer=bo.int8_per_token, rngs=nnx.Rngs(0))
+    layers = [bnn.BinaryLinear(64, 64, kernel_quantizer=grouped("ternary", size), **options) for size in (None, 32)]
+    bnn.export(nnx.Sequential(*layers), tmp_path / f"net.{suffix}", normal(0, 4, 64))
+    assert (tmp_path / f"net.{suffix}").stat().st_size > 4 * 64 * 64  # Groups are stored as floats.
+
+
 def test_users_can_declare_both():
     def tokens(x):
         return bo.int8_per_token(x)
