@@ -85,7 +85,7 @@ def _add_language_flags(train: argparse.ArgumentParser) -> list[str]:
         size("--vocab-size", help="default: 2048"),
         size("--context", help="in tokens (default: 128)"),
         add("--pretrained", metavar="MODEL", help="start and distil from this Llama: a name on the hub, or a folder"),
-        add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="multiplies `auto_muon`'s rates"),
+        add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="of `auto_muon` (default: 1)"),
         add("--bfloat16", action="store_true", help="multiply in bfloat16, for a GPU or TPU"),
         add("--remat", action="store_true", help="recompute each block in the backward pass, to save memory"),
         add("--no-gguf", action="store_true", help="allow a model that GGUF cannot hold"),

@@ -58,6 +58,7 @@ def test_an_export_is_the_folder_for_which_transformers_gave_our_logits(name, tm
     assert [ours[key].dtype for key in checked] == [array.dtype for array in checked.values()]
     for file in ("config.json", "tokenizer_config.json", "tokenizer.json"):
         assert json.loads((tmp_path / file).read_bytes()) == json.loads((THEIRS / name / file).read_bytes())
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
     with pytest.raises(FileExistsError, match="would be lost"):
         lm.export(model, tokenizer, tmp_path)
 

@@ -1,6 +1,7 @@
 """Hugging Face folders: Llama checkpoints are read, and ours are written with `transformers`' BitNet layers."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -146,3 +147,4 @@ def write(folder: Path, model: Llama, tokenizer: Tokenizer) -> None:
     tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     for name, contents in (("config.json", _described(config)), ("tokenizer_config.json", usage)):
         (folder / name).write_text(json.dumps(contents, indent=2) + "\n")
+    shutil.copymode(folder / "config.json", folder / "model.safetensors")  # `safetensors` lets only the owner read.
