@@ -42,7 +42,8 @@ def continuation(file: Path, prompt: str, count: int) -> str:
 
 def perplexity(file: Path, text: str, context: int) -> float:
     text += "\n"  # It drops a last line end.
-    return float(_on_text("perplexity", file, text, r"Final estimate: PPL = (\S+) ", "-c", context, "-t", 1))
+    options = "-c", context, "-t", 1, "-ub", 16  # Larger batches go to BLAS as floats, past the blocks' own products.
+    return float(_on_text("perplexity", file, text, r"Final estimate: PPL = (\S+) ", *options))
 
 
 def our_perplexity(model: nnx.Module, tokens: list[int], context: int) -> float:
