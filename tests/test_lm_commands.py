@@ -58,6 +58,7 @@ def test_generate_streams_whole_characters_and_no_terminal_codes(monkeypatch, ca
     assert capsys.readouterr().out == "é" + ODD_TEXT.replace("\x1b", "\\x1b") + "\n"
 
 
+@pytest.mark.slow
 def test_distillation_recovers_some_of_what_binarizing_lost(tmp_path, capsys):
     train(tmp_path, "--pretrained", PRETRAINED, "--no-gguf", "--context", 16, "--rate-factor", 0.3)
     assert list(scores(capsys.readouterr().out))[1:] == ["Test, the original", "Test, ternary before training", "Test"]

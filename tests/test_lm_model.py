@@ -139,6 +139,7 @@ def two_steps(config, devices):
     return state, losses
 
 
+@pytest.mark.slow
 def test_eight_devices_with_remat_train_as_one_does_without():
     (one, expected), (eight, losses) = two_steps(tiny(), 1), two_steps(tiny(remat=True), 8)
     assert_close(losses, expected, 2e-3)

@@ -36,16 +36,14 @@ def pretrained(cases: dict) -> dict[str, Table]:
         "Test, ternary before training": "ternary, before training",
         "Test": f"ternary, after {run['flags'].split()[-1]} steps ({run['seconds'] / 60:.0f} min in all)",
     }
-    rows = [
-        [text, f"{run[key]['perplexity']:,.1f}", f"{run[key]['bits_per_byte']:.3f}"] for key, text in stages.items()
-    ]
+    rows = [[text, f"{run[key]['perplexity']:.3g}", f"{run[key]['bits_per_byte']:.3f}"] for key, text in stages.items()]
     return {"lm-pretrained": [["SmolLM2-135M", "Test perplexity", "Bits per byte"], *rows]}
 
 
 def gguf_files(cases: dict) -> dict[str, Table]:
     speed = [["Model", "Blocks", "File, MB", "Prompt, tokens/s", "Generation, tokens/s", "Perplexity"]]
     checks = [["Weights", "Same tokens", "Our perplexity", "llama.cpp's", "Same 32 greedy tokens"]]
-    for name, case in cases.items():
+    for name, case in sorted(cases.items(), key=lambda item: item[1]["parameters"]):
         weights, origin = name.split(", ")
         for kind, file in case["files"].items():
             model = f"{NAMES[weights]}, {case['parameters'] / 1e6:.3g}M, {origin}"
