@@ -104,9 +104,9 @@ def _language(module: str, args: argparse.Namespace) -> ModuleType:
     return optional_import(f"bamsprod_optax.lm.{module}", "lm")
 
 
-def _start_training(language_flags: list[str], args: argparse.Namespace) -> None:
+def _start_training(args: argparse.Namespace) -> None:
     if args.recipe != "lm":
-        _refuse(args, language_flags, "a classifier, only to --recipe lm")
+        _refuse(args, args.language_flags, "a classifier, only to --recipe lm")
     train = _language("_train", args).train if args.recipe == "lm" else _train.train
     if args.coordinator:
         jax.distributed.initialize(args.coordinator, args.processes, args.process_id)
@@ -141,7 +141,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = commands.add_parser("train", help="train a model; the same command resumes it")
     _add_training_flags(train)
-    train.set_defaults(command=functools.partial(_start_training, _add_language_flags(train)))
+    train.set_defaults(command=_start_training, language_flags=_add_language_flags(train))
 
     evaluate = commands.add_parser("evaluate", help="print accuracy by class and draw it, or print bits per byte")
     predict = commands.add_parser("predict", help="print each picture's or row's class and its probability")
