@@ -23,16 +23,21 @@ def next_factor(results: dict[float, float]) -> float:
     if len(results) < 2:
         return (1.0, 0.5)[len(results)]
     factors = sorted(results)
-    place = factors.index(best := min(results, key=results.get))
+    place = factors.index(top := min(results, key=results.get))
     if place in (0, len(factors) - 1):
-        return best * (2 if place else 0.5)
-    return round(math.sqrt(best * min(factors[place - 1], factors[place + 1], key=results.get)), 2)
+        return top * (2 if place else 0.5)
+    return round(math.sqrt(top * min(factors[place - 1], factors[place + 1], key=results.get)), 2)
 
 
-def trial(weights: str) -> dict:
+def best(weights: str) -> float:
+    results = tried(weights)
+    return min(results, key=results.get)
+
+
+def trial(weights: str, own_flags: list[str]) -> dict:
     """It never scores the test split."""
     factor = next_factor(tried(weights))
-    flags = *_runs.FLAGS[weights], "--steps", TRIAL_STEPS, "--rate-factor", factor
+    flags = *own_flags, "--steps", TRIAL_STEPS, "--rate-factor", factor
     args = _cli._parser().parse_args(_runs.arguments(f"{weights}-{factor}", *flags))
     run = _train.fit(args, args.out)
     line = _scores.line("Validation", run.score, run.params, run.tokenizer, run.corpus.validation)
@@ -40,10 +45,13 @@ def trial(weights: str) -> dict:
 
 
 def final(weights: str) -> dict:
-    results = tried(weights)
-    return _runs.train(weights, *_runs.FLAGS[weights], "--rate-factor", min(results, key=results.get))
+    return _runs.train(weights, *_runs.FLAGS[weights], "--rate-factor", best(weights))
 
 
 if __name__ == "__main__":
-    trials = {f"{kind} trial {n}": functools.partial(trial, kind) for n in range(TRIALS) for kind in _runs.FLAGS}
+    trials = {
+        f"{kind} trial {n}": functools.partial(trial, kind, flags)
+        for n in range(TRIALS)
+        for kind, flags in _runs.FLAGS.items()
+    }
     record(PATH, describe("tokenizers"), trials | {kind: functools.partial(final, kind) for kind in _runs.FLAGS})

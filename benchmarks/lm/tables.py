@@ -2,7 +2,7 @@
 
 from benchmarks.study.tables import Table
 
-NAMES = {"float": "float", "ternary": "ternary", "binary": "1-bit"}
+NAMES = {"muon": "float, Optax's Muon", "float": "float", "ternary": "ternary", "binary": "1-bit"}
 
 
 def quality(cases: dict) -> dict[str, Table]:
@@ -14,11 +14,14 @@ def quality(cases: dict) -> dict[str, Table]:
         pairs = sorted((case["rate_factor"], case["bits_per_byte"]) for case in found)
         return ", ".join(f"{factor:g}: {bits:.3f}" for factor, bits in pairs)
 
-    table = [["Weights", "Test bits per byte", "Against float", "Time", "Validation", "Rate factor", "Trials"]] + [
+    rival = min("float", "muon", key=lambda name: cases[name]["Validation"]["bits_per_byte"])
+    table = [
+        ["Weights", "Test bits per byte", "Against the better float", "Time", "Validation", "Rate factor", "Trials"]
+    ] + [
         [
             name,
             f"{test(weights):.3f}",
-            "" if weights == "float" else f"{test(weights) / test('float') - 1:+.1%}",
+            "" if weights == rival else f"{test(weights) / test(rival) - 1:+.1%}",
             f"{cases[weights]['seconds'] / 60:.1f} min",
             f"{cases[weights]['Validation']['bits_per_byte']:.3f}",
             cases[weights]["flags"].split()[-1],
