@@ -75,20 +75,20 @@ def _signed_dot(x: jax.Array, words: jax.Array) -> jax.Array:
     return _sum_over_words(signed, x.reshape(x.shape[0], len(words), WORD), words, 1)
 
 
-def _fill_words(x: jax.Array, value: int) -> jax.Array:
+def fill_words(x: jax.Array, value: int) -> jax.Array:
     spare = -x.shape[1] % WORD
     return jnp.pad(x, ((0, 0), (0, spare)), constant_values=value) if spare else x
 
 
 def sign_dot(x: jax.Array, planes: Sequence[jax.Array]) -> jax.Array:
     """For rows of ±1."""
-    bits = _pack_signs(_fill_words(x, -1))  # Spare bits are 0 on both sides, so each adds one agreement.
+    bits = _pack_signs(fill_words(x, -1))  # Spare bits are 0 on both sides, so each adds one agreement.
     sums = jnp.asarray(sum(_xor_dot(bits, words) for words in planes), x.dtype) / len(planes) - (-x.shape[1] % WORD)
     return sums + 0 * x.sum(1, keepdims=True)  # Bits cannot hold NaN, so it goes around them.
 
 
 def real_dot(x: jax.Array, planes: Sequence[jax.Array]) -> jax.Array:
-    return jnp.asarray(sum(_signed_dot(_fill_words(x, 0), words) for words in planes)) / len(planes)
+    return jnp.asarray(sum(_signed_dot(fill_words(x, 0), words) for words in planes)) / len(planes)
 
 
 def sign_conv(

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from bamsprod_optax._kernels.bitwise import fill_words
 from bamsprod_optax._quant.bits import WORD
 
 # Up to this many rows, the words are read in place. Beyond it, unpacking them to bytes pays for itself.
@@ -23,7 +24,7 @@ def paired_dot(x: jax.Array, planes: Sequence[jax.Array], scale: jax.Array | Non
     words, outputs = planes[0].shape
     per_group = words if scale is None else words // len(scale)
     span = 2 - per_group % 2  # Words summed in one accumulator. Both of its halves stay within 15 bits.
-    x = jnp.pad(x, ((0, 0), (0, words * WORD - x.shape[1]))).reshape(len(x), words // span, span, 2, _HALF)
+    x = fill_words(x, 0).reshape(len(x), words // span, span, 2, _HALF)
     x = x.swapaxes(0, 1)
     whole = x.astype(jnp.int32)
     pairs = lax.optimization_barrier((whole[..., 0, :] << _HALF) + whole[..., 1, :])

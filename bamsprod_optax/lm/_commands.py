@@ -1,7 +1,6 @@
 """The commands, for a language model."""
 
 import argparse
-import zlib
 from pathlib import Path
 
 import jax
@@ -28,7 +27,7 @@ def _is_control(char: str) -> bool:
 def evaluate(args: argparse.Namespace) -> None:
     settings = Settings.read(args.run)
     text = _text.read(path := Path(args.data or settings.data))
-    if zlib.crc32(text.encode()) == settings.data_checksum:
+    if _text.checksum(text) == settings.data_checksum:
         title, text = "Test", _text.split(text).test
     elif not args.data:
         raise ValueError(f"{path} has changed, so the run's test split is lost. Pass it or another text as --data.")

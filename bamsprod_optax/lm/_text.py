@@ -1,6 +1,7 @@
 """From a text file to tokens."""
 
 import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -33,6 +34,10 @@ def read(path: Path) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL bytes, so it is UTF-16 or not text. Save it as UTF-8, without them.")
     return text
+
+
+def checksum(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def split(text: str) -> Corpus:

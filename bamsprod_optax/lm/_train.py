@@ -63,7 +63,7 @@ def _settings(args: argparse.Namespace, config: Config, text: str, original: Any
     return Settings(
         recipe="lm",
         data=str(Path(args.data).expanduser().resolve()),
-        data_checksum=zlib.crc32(text.encode()),
+        data_checksum=_text.checksum(text),
         steps=args.steps or STEPS,
         batch_size=args.batch_size or BATCH_SIZE,
         learning_rate=args.learning_rate,
@@ -125,16 +125,15 @@ def _fit(run: Trained, settings: Settings, folder: Path, checkpoint: _checkpoint
 
 def fit(args: argparse.Namespace, folder: Path) -> Trained:
     """Whatever can be refused is refused before the weights are fetched."""
-    if (batch_size := args.batch_size or BATCH_SIZE) % jax.device_count():
-        raise ValueError(f"--batch-size must be a multiple of the {jax.device_count()} devices, not {batch_size}.")
+    _run.check_batch_size(batch_size := args.batch_size or BATCH_SIZE)
     text = _text.read(path := Path(args.data).expanduser())
     pretrained = _sources.open_source(args.pretrained) if args.pretrained else None
     config, corpus, mesh = _config(args, pretrained), _text.split(text), _steps.all_devices()
     _text.check_length(text, config.context, path, max(map(len, pretrained.tokenizer.get_vocab())) if pretrained else 0)
     original = pretrained and pretrained.params()
     settings = _settings(args, config, text, original).agreed_with(folder)
-    if stored := (checkpoint := _checkpoints.latest(folder, settings)) and _sources.from_checkpoint(checkpoint):
-        tokenizer = stored.tokenizer
+    if checkpoint := _checkpoints.latest(folder, settings):
+        tokenizer = _sources.from_checkpoint(checkpoint).tokenizer
     else:
         tokenizer = pretrained.tokenizer if pretrained else _text.train_tokenizer(corpus.train, config.vocab_size)
     teacher = None

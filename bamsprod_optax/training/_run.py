@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import jax
 import numpy as np
 
 from bamsprod_optax.training._recipes import RECIPES
@@ -93,6 +94,11 @@ class Settings:
         return np.concatenate(
             [_shuffled(count, self.seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
         )
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size % jax.device_count():
+        raise ValueError(f"--batch-size must be a multiple of the {jax.device_count()} devices, not {batch_size}.")
 
 
 @contextlib.contextmanager

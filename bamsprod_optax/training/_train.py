@@ -162,10 +162,7 @@ def train(args: argparse.Namespace, folder: Path) -> None:
             raise ValueError(f"--{flag} does not apply to {args.data}. Leave it out.")
     teacher, leader = _teacher(args, data), jax.process_index() == 0
     settings = _settings(args, data, teacher, folder)
-    if settings.batch_size % jax.device_count():
-        raise ValueError(
-            f"--batch-size must be a multiple of the {jax.device_count()} devices, not {settings.batch_size}."
-        )
+    _run.check_batch_size(settings.batch_size)
     checkpoint = _checkpoints.latest(folder, settings)
     description = _trained.stored_description(checkpoint) or _trained.describe(settings, data, args.label)
     model: nnx.Module = _classifier.builder(description, args.model, folder)(settings.seed)
