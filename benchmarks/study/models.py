@@ -10,7 +10,7 @@ from flax import nnx
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax import scaled_sign, ste_sign, ternary
 
-CONTEXT, CHARACTERS = 32, 96
+CONTEXT, CHARACTERS, WORDS, BOOKS = 32, 96, 8000, 66
 
 # With no momentum, one pass over a large batch sets the statistics, so no optimizer is judged on stale ones.
 Norm = functools.partial(nnx.BatchNorm, momentum=0.0)
@@ -140,3 +140,79 @@ class GRU(nnx.Module):
         start = jnp.zeros((len(x), self.state.in_features))
         scan = nnx.scan(cell, in_axes=(nnx.Carry, 1, None), out_axes=(nnx.Carry, 1))
         return self.head(scan(start, scaled(self.inputs, self.characters(x)), self.state)[1])
+
+
+class BagOfWords(nnx.Module):
+    """A text classifier whose word embedding holds nearly all of its parameters. Word 0 is padding."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 32):
+        self.words = nnx.Embed(WORDS, width, rngs=rngs)
+        self.layers = nnx.Sequential(
+            bnn.BinaryLinear(width, 128, input_quantizer=None, use_bias=False, rngs=rngs),
+            nnx.LayerNorm(128, rngs=rngs),
+            nnx.relu,
+            nnx.Linear(128, BOOKS, rngs=rngs),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.layers(self.words(x).mean(1, where=x[..., None] > 0))
+
+
+class Autoencoder(nnx.Module):
+    """A regression with 784 outputs, through 1-bit scaled kernels and a narrow real code."""
+
+    def __init__(self, rngs: nnx.Rngs):
+        linear = functools.partial(bnn.BinaryLinear, kernel_quantizer=scaled_sign, input_quantizer=None, rngs=rngs)
+        self.encoder = nnx.Sequential(linear(784, 96), nnx.LayerNorm(96, rngs=rngs), nnx.gelu, linear(96, 24))
+        self.decoder = nnx.Sequential(linear(24, 96), nnx.LayerNorm(96, rngs=rngs), nnx.gelu, linear(96, 784))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.tanh(self.decoder(self.encoder(x.reshape(len(x), -1)))).reshape(x.shape)
+
+
+class TemporalConvNet(nnx.Module):
+    """A language model of dilated causal 1-D convolutions, ternary, whose embedding also makes the logits."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 64):
+        def block(dilation: int) -> nnx.Module:
+            options = dict(kernel_quantizer=ternary, input_quantizer=None, kernel_dilation=dilation, padding="CAUSAL")
+            conv = bnn.BinaryConv(width, width, (3,), rngs=rngs, **options)
+            return nnx.Sequential(nnx.RMSNorm(width, rngs=rngs), conv, nnx.relu)
+
+        self.characters, self.norm = nnx.Embed(CHARACTERS, width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs)
+        self.blocks = nnx.List([block(dilation) for dilation in (1, 2, 4)])
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.characters(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.characters.attend(self.norm(x))
+
+
+class EncoderBlock(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs):
+        self.attention = nnx.MultiHeadAttention(4, width, decode=False, keep_rngs=False, rngs=rngs)
+        self.up, self.down = nnx.Linear(width, 2 * width, rngs=rngs), nnx.Linear(2 * width, width, rngs=rngs)
+        self.norm1, self.norm2 = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = x + self.attention(self.norm1(x))
+        return x + self.down(nnx.relu(self.up(self.norm2(x))))
+
+
+class VisionTransformer(nnx.Module):
+    """Flax's own attention, made 1-bit by `binarize`, in a scanned stack of which no optimizer is told."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 48, depth: int = 2):
+        def block(key: jax.Array) -> nnx.Module:
+            return bnn.binarize(EncoderBlock(width, nnx.Rngs(key)), kernel_quantizer=scaled_sign, input_quantizer=None)
+
+        self.stem, self.head = nnx.Linear(112, width, rngs=rngs), nnx.Linear(width, 10, rngs=rngs)
+        self.positions = nnx.Param(0.02 * jax.random.normal(rngs.params(), (1, 7, width)))
+        self.stack = nnx.vmap(block)(jax.random.split(rngs.params(), depth))
+        self.norm = nnx.LayerNorm(width, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.stem(x.reshape(-1, 7, 112)) + self.positions[...]  # A token is four rows of pixels.
+        x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.stack)
+        return self.head(self.norm(x.mean(1)))

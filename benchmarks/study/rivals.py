@@ -22,6 +22,8 @@ LADDERS = {
     "decay": (0.0, 0.03, 0.1, 0.3, 1.0),  # of the binary kernels
     "warm_up": (0.0, 0.05, 0.15, 0.3, 0.5),  # as a share of the run
 }
+# Adam's second search, on a model with embeddings. Their rate starts as that of the other real leaves.
+EMBEDDING_LADDERS = {"embedding_rate": _RATES, "real_rate": _RATES, "rate": _RATES}
 START = dict(rate=0.01, real_rate=0.02, b1=0.8, decay=0.0, warm_up=0.15)
 
 
@@ -45,10 +47,28 @@ def clipped(tx: Transformation) -> Transformation:
     return optax.chain(tx, optax.stateless(clip))
 
 
-def _adam(steps: int, stacked: Any, rate: float, real_rate: float, b1: float, decay: float, warm_up: float):
-    binary = optax.adamw(cosine(rate, warm_up, steps), b1, weight_decay=decay)
-    real = optax.adam(cosine(real_rate, warm_up, steps), b1)
-    return clipped(optax.partition({True: binary, False: real}, bo.binary_mask))
+def leaf_kinds(params: optax.Params) -> optax.Params:
+    """For each leaf, the name of the setting that holds its rate."""
+    kinds = {"binary_kernel": "rate", "embedding": "embedding_rate"}
+    return jax.tree.map_with_path(lambda path, _: kinds.get(path[-1].key, "real_rate"), params)
+
+
+def _adam(steps: int, stacked: Any, b1: float, decay: float, warm_up: float, **rates: float):
+    rates = {"embedding_rate": rates["real_rate"]} | rates
+    parts = {
+        name: optax.adamw(cosine(rate, warm_up, steps), b1, weight_decay=decay if name == "rate" else 0.0)
+        for name, rate in rates.items()
+    }
+    return clipped(optax.partition(parts, leaf_kinds))
+
+
+def _schedule_free(steps: int, stacked: Any):
+    """`optax.contrib.schedule_free_adamw` at its defaults, with a warm-up whose length may be traced."""
+
+    def warm_up(step: jax.Array) -> jax.Array:
+        return 0.0025 * jnp.minimum(step / (steps // 20), 1)
+
+    return clipped(contrib.schedule_free_adamw(warm_up))
 
 
 def _muon(steps: int, stacked: Any, rate: float, real_rate: float, b1: float, decay: float, warm_up: float):
@@ -79,8 +99,7 @@ RIVALS = {
     "Muon": Rival(_muon, (9, 3), START | {"rate": 0.04}),
     "bamsprod": Rival(_bamsprod, (9, 3), START),
     "schedule-free AdamW": Rival(
-        lambda steps, _: clipped(contrib.schedule_free_adamw(warmup_steps=steps // 20)),
-        result=lambda state, params: contrib.schedule_free_eval_params(state[0], params),
+        _schedule_free, result=lambda state, params: contrib.schedule_free_eval_params(state[0], params)
     ),
     "Prodigy": Rival(lambda steps, _: clipped(contrib.prodigy(cosine(1.0, 0.05, steps)))),
     OURS: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked)),

@@ -5,15 +5,17 @@ import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import jax
 import numpy as np
 
 from benchmarks._machine import describe
 from benchmarks.study import training
-from benchmarks.study.rivals import ADAM, LADDERS, OURS, RIVALS, Settings
+from benchmarks.study.rivals import ADAM, EMBEDDING_LADDERS, LADDERS, OURS, RIVALS, Settings, leaf_kinds
 from benchmarks.study.tasks import Task
 from benchmarks.study.training import PLAIN, SOFT, STRAINS, VARIANTS
 
 SEEDS, STRAIN_SEEDS, STRAIN_TRIALS = 5, 3, 7
+EMBEDDING_TRIALS = 9, 4  # at the short budget, and then at the long one
 SPEED_UPS = 1.3, 2
 
 
@@ -23,13 +25,13 @@ def read(path: Path) -> list[dict]:
     return [json.loads(line) for line in lines if line.endswith("}") and line.count("{") == line.count("}")]
 
 
-def search(merit: Callable[[Settings], float], best: Settings, trials: int) -> Settings:
+def search(merit: Callable[[Settings], float], best: Settings, trials: int, ladders: dict = LADDERS) -> Settings:
     """Moves one setting at a time along its ladder, while that helps, until `trials` have been run."""
     tried = [(merit(best), best)]
     # Later rounds find nothing new once no neighbour is better.
-    for _, name, move in itertools.product(range(trials), LADDERS, (1, -1)):
-        while len(tried) < trials and 0 <= (rung := LADDERS[name].index(best[name]) + move) < len(LADDERS[name]):
-            if any((trial := best | {name: LADDERS[name][rung]}) == settings for _, settings in tried):
+    for _, name, move in itertools.product(range(trials), ladders, (1, -1)):
+        while len(tried) < trials and 0 <= (rung := ladders[name].index(best[name]) + move) < len(ladders[name]):
+            if any((trial := best | {name: ladders[name][rung]}) == settings for _, settings in tried):
                 break
             tried.append((merit(trial), trial))
             if (best := max(tried, key=lambda pair: pair[0])[1]) is not trial:
@@ -69,12 +71,25 @@ class Study:
     def test(self, optimizer: str, steps: int, variant: str, settings: Settings, seeds: int) -> float:
         return float(np.mean([self.merit(optimizer, steps, variant, settings, seed + 1) for seed in range(seeds)]))
 
+    def tune_embeddings(self, steps: int, tuned: Settings, earlier: Settings, trials: int) -> Settings:
+        """Adam's settings with a rate for embeddings. The search begins at the shorter budget's real rates, if any."""
+
+        def merit(settings: Settings) -> float:
+            return self.merit(ADAM, steps, PLAIN, settings, 0)
+
+        start = tuned | {name: earlier.get(name, tuned["real_rate"]) for name in ("embedding_rate", "real_rate")}
+        return max(tuned, search(merit, start, trials, EMBEDDING_LADDERS), key=merit)
+
     def compare(self, optimizer: str) -> dict[int, tuple[Settings, float]]:
         """By budget, the tuned settings and their result. The long budget's search starts from the short one's end."""
-        found, settings = {}, RIVALS[optimizer].start
-        for steps, trials in zip(self.task.budgets, RIVALS[optimizer].trials, strict=False):
+        found, settings, best = {}, RIVALS[optimizer].start, {}
+        has_embeddings = "embedding_rate" in jax.tree.leaves(leaf_kinds(training.first_params(self.task, 0)))
+        for steps, trials, more in zip(self.task.budgets, RIVALS[optimizer].trials, EMBEDDING_TRIALS, strict=False):
             settings = self.tune(optimizer, steps, PLAIN, settings, trials)
-            found[steps] = settings, self.test(optimizer, steps, PLAIN, settings, SEEDS)
+            best = (
+                self.tune_embeddings(steps, settings, best, more) if optimizer == ADAM and has_embeddings else settings
+            )
+            found[steps] = best, self.test(optimizer, steps, PLAIN, best, SEEDS)
         return found
 
     def run(self, optimizer: str) -> None:
