@@ -3,17 +3,21 @@
 from bamsprod_optax import _moved  # noqa: F401
 from bamsprod_optax._deploy.frozen import FrozenModel
 from bamsprod_optax._model.forward import binary_dot
-from bamsprod_optax._optim.auto import auto_muon
+from bamsprod_optax._optim.auto import auto_bamsprod, auto_muon
 from bamsprod_optax._optim.averaging import TrackAverageState, averaged_params, track_average
 from bamsprod_optax._optim.bamsprod import bamsprod
-from bamsprod_optax._optim.band import Band
+from bamsprod_optax._optim.band import Band, WithBandState, band_edges, with_band
 from bamsprod_optax._optim.bop import BopState, bop, bop2
 from bamsprod_optax._optim.distillation import distillation_loss
 from bamsprod_optax._optim.masks import binary_mask
 from bamsprod_optax._optim.metrics import TrackFlipsState, metrics, track_flips
 from bamsprod_optax._optim.muon import ScaleByBinaryMuonState, scale_by_binary_muon
+from bamsprod_optax._optim.normalization import NormalizeGradientsState, normalize_gradients
+from bamsprod_optax._optim.orthogonal import OrthogonalizeState, orthogonalize
 from bamsprod_optax._optim.projection import project_latent_weights
 from bamsprod_optax._optim.rates import ScaleByLayerRatesState, scale_by_layer_rates
+from bamsprod_optax._optim.running_max import ScaleByRunningMaxState, scale_by_running_max
+from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState, scale_by_auto_schedule
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, scale_by_bamsprod
 from bamsprod_optax._quant.bits import pack, unpack
 from bamsprod_optax._quant.encoding import Encoding
@@ -38,18 +42,25 @@ __all__ = [
     "Encoding",
     "Finding",
     "FrozenModel",
+    "NormalizeGradientsState",
+    "OrthogonalizeState",
     "PackedArray",
+    "ScaleByAutoScheduleState",
     "ScaleByBAMSProdState",
     "ScaleByBinaryMuonState",
     "ScaleByLayerRatesState",
+    "ScaleByRunningMaxState",
     "Summary",
     "SummaryRow",
     "TrackAverageState",
     "TrackFlipsState",
+    "WithBandState",
     "approx_sign",
+    "auto_bamsprod",
     "auto_muon",
     "averaged_params",
     "bamsprod",
+    "band_edges",
     "binary_dot",
     "binary_mask",
     "bop",
@@ -57,11 +68,15 @@ __all__ = [
     "distillation_loss",
     "int8_per_token",
     "metrics",
+    "normalize_gradients",
+    "orthogonalize",
     "pack",
     "project_latent_weights",
+    "scale_by_auto_schedule",
     "scale_by_bamsprod",
     "scale_by_binary_muon",
     "scale_by_layer_rates",
+    "scale_by_running_max",
     "scaled_sign",
     "ste_sign",
     "stochastic_sign",
@@ -71,4 +86,5 @@ __all__ = [
     "track_average",
     "track_flips",
     "unpack",
+    "with_band",
 ]

@@ -8,7 +8,9 @@ import jax
 import numpy as np
 
 
-def in_range(name: str, value: Any, low: float, high: float = np.inf, *, open_low: bool = False) -> None:
+def in_range(
+    name: str, value: Any, low: float, high: float = np.inf, *, open_low: bool = False, closed_high: bool = False
+) -> None:
     """Refuses a value outside [low, high). A schedule is checked at step 0, a tracer not at all."""
     if callable(value):
         value = value(0)
@@ -16,9 +18,11 @@ def in_range(name: str, value: Any, low: float, high: float = np.inf, *, open_lo
         return
     number = np.asarray(value, np.float64)
     above = number > low if open_low else number >= low
-    if np.all(above & (number < high)):
+    if np.all(above & (number <= high if closed_high else number < high)):
         return
-    message = f"`{name}` is {value}, but must lie in {'(' if open_low else '['}{low}, {high})."
+    message = (
+        f"`{name}` is {value}, but must lie in {'(' if open_low else '['}{low}, {high}{']' if closed_high else ')'}."
+    )
     if isinstance(value, jax.Array) and value.dtype.itemsize < 4:
         message += f" It was rounded to {value.dtype}: give `optax.inject_hyperparams` `hyperparam_dtype=jnp.float32`."
     raise ValueError(message)

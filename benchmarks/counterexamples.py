@@ -31,16 +31,16 @@ PROBLEMS = {
 }
 
 
-def play(tx, problem: Problem, size: int, steps: int):
+def play(tx, problem: Problem, shape: int | tuple[int, ...], steps: int):
     """The final weights and state, and the average regret per weight after each step."""
 
     def step(carry, t):
         params, state = carry
-        gradient = problem.gradient(t, size)
+        gradient = problem.gradient(t, params["binary_kernel"].size).reshape(shape)
         regret = jnp.mean(gradient * (params["binary_kernel"] + 1))
         updates, state = tx.update({"binary_kernel": gradient}, state, params)
         return (optax.apply_updates(params, updates), state), regret
 
-    params, times = {"binary_kernel": jnp.ones(size)}, jnp.arange(1, steps + 1)
+    params, times = {"binary_kernel": jnp.ones(shape)}, jnp.arange(1, steps + 1)
     (params, state), regrets = jax.lax.scan(step, (params, tx.init(params)), times)
     return params["binary_kernel"], state, jnp.cumsum(regrets) / times

@@ -1,18 +1,31 @@
 """The optimizers in NumPy float64, written from docs/algorithm.md and docs/auto.md. Each yields the weights."""
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 
 def at(value, step):
     return float(value(step)) if callable(value) else value
 
 
-def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-8, min_lr=1e-3, decay=0.0):
+def without_spike(g, m, v, peak, t, b2):
+    """The gradient and the moments before step `t`, with a spike in either scaled down."""
+    limit, new = max(1 / (1 - b2), 100) ** 0.5, min(np.abs(g).max(), 2.0**48)
+    if t == 1 or not new or not (old := np.sqrt(np.max(peak) / (1 - b2 ** (t - 1)))):
+        return g, m, v, peak
+    target = max((1 - b2 ** (t - 1)) / (1 - b2), 100) ** 0.5
+    earlier = target * new / old if t == 2 and old > limit * new else 1
+    g = np.clip(g, -(2.0**48), 2.0**48) * (target * old / new if new > limit * old else 1)
+    return g, m * earlier, v * earlier**2, peak * earlier**2
+
+
+def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-16, min_lr=1e-3, decay=0.0):
     m = v = peak = closure = 0.0
     b1_product = 1.0
     for t, g in enumerate(gradients, 1):
         rate, beta = at(lr, t - 1), at(b1, t - 1)
         b1_product *= beta
+        g, m, v, peak = without_spike(g, m, v, peak, t, b2)
         m = beta * m + (1 - beta) * g
         v = b2 * v + (1 - b2) * g**2
         peak = np.maximum(peak, v)
@@ -61,6 +74,45 @@ def orthogonal(u):
     return left * values @ right
 
 
+def real_rate(w, first_step, kernel_rate, vector_rate):
+    if w.ndim == 1:
+        return vector_rate
+    inputs, active = np.clip(1 / w.var(), min(w.shape), len(w)), np.abs(first_step).mean() ** 2 / np.mean(first_step**2)
+    rate = max(kernel_rate / inputs, 0.02 * w.std()) / active
+    return min(rate, 0.15 * active**0.5, np.clip(w.std(), vector_rate, 0.1))
+
+
+def blend(u, share):
+    if len(u) > u.shape[1]:
+        return blend(u.T, share).T
+    blocks = np.split(u, next((len(u) // size for size in range(64, 16, -1) if len(u) % size == 0), 1))
+    factors = [orthogonal(block) * np.linalg.norm(block) / np.linalg.norm(orthogonal(block)) for block in blocks]
+    return ((1 - share) * u + share * np.concatenate(factors)) * min(64 / len(u), 1) ** 0.5
+
+
+def auto_bamsprod(w, gradients, total, binary, decay):
+    w, log_size, m, v, peak, burst = np.float64(w), 0.0, 0.0, 0.0, 0.0, 0.0
+    size = min(max(np.sqrt(np.mean(w**2)), (w.size / w.shape[-1]) ** -0.5), 1 / 3)
+    rate, box = (
+        (0.14 * size, 3 * size) if binary else (real_rate(w, np.sign(gradients[0]) + decay * w, 3, 0.04), np.inf)
+    )
+    for t, g in enumerate(np.float64(gradients), 1):
+        log_size += 10 / (t + 9) * (np.log(np.mean(g**2)) / 2 - log_size)
+        g, m, v, peak = without_spike(g / np.exp(log_size), m, v, peak, t, 0.99)
+        m, v = 0.8 * m + 0.2 * g, np.float64((0.99 * v + 0.01 * g**2).astype(bfloat16))
+        peak = np.maximum(peak, v)
+        u = (0.8 * m + 0.2 * g) / (1 - 0.8 ** (t + 1)) / (np.sqrt(peak / (1 - 0.99**t)) + 1e-16)
+        if binary:
+            burst = 0.98 * burst + 0.02 * np.mean(u**4) / np.mean(u**2)
+            u = blend(u.reshape(-1, w.shape[-1]), 0.5 * np.clip((1.4 - burst) / 0.35, 0, 1)).reshape(w.shape)
+        if total:
+            factor = np.clip(min(t / 0.05, (total - t + 1) / 0.6) / total, 0, 1) * min((4000 / total) ** 0.5, 1)
+        else:
+            factor = min(t / 50, 1) * (1 + (t - 1) / 300) ** -0.5
+        w = np.clip(w - factor * rate * (u + decay * w), np.minimum(w, -box), np.maximum(w, box))
+        yield w
+
+
 def auto_muon(w, gradients, total, *, matrix=None, rate=None):
     """A binary kernel that is cut into `matrix`, or a real leaf at `rate`."""
     m = v = 0.0
@@ -74,9 +126,11 @@ def auto_muon(w, gradients, total, *, matrix=None, rate=None):
             share = min(t / 50, 1) * (1 + (t - 1) / 100) ** -0.3
         if matrix:
             m = 0.75 * m + 0.25 * g
-            step = orthogonal((0.75 * m + 0.25 * g).reshape(matrix)).reshape(w.shape) * np.sqrt(max(matrix)) / 2
+            u = (0.75 * m + 0.25 * g).reshape(matrix)
+            u = u / np.linalg.norm(u, axis=1, keepdims=True) if w.ndim > 2 else u
+            step = orthogonal(u).reshape(w.shape) * np.sqrt(max(matrix)) / 2
             w = np.clip(w - share * size / 8 * step, np.minimum(w, -3 * size), np.maximum(w, 3 * size))
         else:
             m, v = 0.9 * m + 0.1 * g, v + t**-0.8 * (g**2 - v)
-            w = w - share * rate * np.clip(m / (1 - 0.9**t) / (np.sqrt(v) + 1e-8), -1, 1)
+            w = w - share * rate * np.clip(m / (1 - 0.9**t) / np.sqrt(v), -1, 1)
         yield w

@@ -20,20 +20,18 @@ PARAMS = jax.tree.map(lambda shape: 0.2 * normal(0, *shape), SHAPES, is_leaf=lam
 GRADS = jax.tree.map(lambda p: normal(1, 60, *p.shape) + 0.3, PARAMS)
 
 
-def rms(w):
-    return np.sqrt(np.mean(np.square(w)))
-
-
 @pytest.mark.parametrize("total", [50, 9000, None])
 def test_agrees_with_numpy(total):
     history, state = trajectory(bo.auto_muon(total), PARAMS, GRADS)
     result = row(history, -1) if total else bo.averaged_params(state, row(history, -1))
-    table = max(rms(PARAMS["table"]["embedding"]), 16**-0.5)
+    table, head = (
+        reference.real_rate(w, np.sign(w), 2, 0.02) for w in (PARAMS["table"]["embedding"], PARAMS["head"]["kernel"])
+    )
     for (layer, name), options in {
         ("conv", "binary_kernel"): dict(matrix=(36, 12)),
         ("wide", "binary_kernel"): dict(matrix=(8, 8)),
         ("table", "embedding"): dict(rate=table),
-        ("head", "kernel"): dict(rate=2 / 100),
+        ("head", "kernel"): dict(rate=head),
         ("head", "bias"): dict(rate=0.02),
     }.items():
         steps = np.array(
@@ -52,10 +50,6 @@ def test_a_large_kernel_is_orthogonalized_in_blocks(shape):
     parts = np.split(np.float64(params["binary_kernel"]), 3, np.argmin(shape))
     blocks = np.concatenate(list(map(reference.orthogonal, parts)), np.argmin(shape))
     assert_close(found, blocks * (620 / 3) ** 0.5 / 2, 1e-3)
-
-
-def test_a_tied_embedding_gets_a_kernels_rate():
-    assert_close(bo.scale_by_layer_rates().init({"table": PARAMS["table"], "conv": PARAMS["conv"]}).rate[1], 0.03)
 
 
 def test_links_chain_into_the_whole():

@@ -24,7 +24,11 @@ from tests.models import IMAGES, Net, net
 
 PARAMS, GRADS = problem()
 TX = optax.chain(bo.bamsprod(0.3), bo.track_flips())
-both = pytest.mark.parametrize("tx", [TX, optax.chain(bo.auto_muon(40), bo.track_flips())], ids=["bamsprod", "auto"])
+both = pytest.mark.parametrize(
+    "tx",
+    [TX, *(optax.chain(auto(40), bo.track_flips()) for auto in (bo.auto_bamsprod, bo.auto_muon))],
+    ids=["bamsprod", "auto", "muon"],
+)
 
 
 def mesh_of(kind):
@@ -51,13 +55,15 @@ def test_sharded_by_parameter(tx, kind, spec):
         params, state, _ = result = run(lambda tree: placed(tree, mesh, spec))
     assert_close(result, expected, 1e-4, 1e-4)
     like_kernel = [leaf for leaf in jax.tree.leaves((params, state)) if leaf.ndim == 2]
-    assert len(like_kernel) == (5 if tx is TX else 4)
+    assert len(like_kernel) == len([leaf for leaf in jax.tree.leaves(expected[:2]) if leaf.ndim == 2]) >= 4
     assert all(leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) for leaf in like_kernel)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("weights", "moments"), [(P(), P("d")), (P(None, "d"), P())])
-@pytest.mark.parametrize("tx", [TX, bo.auto_muon(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "bop2"])
+@pytest.mark.parametrize(
+    "tx", [TX, bo.auto_bamsprod(), bo.auto_muon(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "muon", "bop2"]
+)
 def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, moments, tmp_path):
     mesh, grads = mesh_of(kind), row(GRADS, 0)
     expected = jax.jit(step_with(tx))(PARAMS, tx.init(PARAMS), grads)
@@ -72,7 +78,7 @@ def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, m
     assert_close((result, found), (expected, jax.jit(bo.metrics)(*expected)), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_muon])
+@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_bamsprod, bo.auto_muon])
 def test_a_stack_sharded_by_layer(make):
     tx, mesh = make(stacked=1), mesh_of(AxisType.Explicit)
     params, grads = ({"binary_kernel": normal(seed, 8, 4, 6) / 4} for seed in range(2))
@@ -102,7 +108,7 @@ def in_shard_map(tx, spec):
 
 @pytest.mark.parametrize(
     ("tx", "spec"),
-    [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_muon(), P())]
+    [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_muon(), P()), (bo.auto_bamsprod(), P())]
     + [(optax.chain(optax.adam(0.1), bo.project_latent_weights()), P("d"))],
 )
 def test_inside_shard_map(tx, spec):
@@ -115,7 +121,8 @@ def test_auto_muon_inside_shard_map_takes_each_shard_for_a_kernel(spec):
     found = in_shard_map(tx, spec)[0][0]["layer"]["binary_kernel"]
     shards = ({"binary_kernel": np.split(t["layer"]["binary_kernel"], 8, axis - 2)} for t in (PARAMS, GRADS))
     assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4)
-    assert np.abs(in_shard_map(bo.auto_muon(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
+    for auto in (bo.auto_muon, bo.auto_bamsprod):
+        assert np.abs(in_shard_map(auto(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
 
 
 @pytest.mark.parametrize("spec", [P(("a", "b"), None), P("a", "b"), P(None, "b")])
@@ -125,7 +132,7 @@ def test_devices_exchange_only_scalars(spec):
     text = jax.jit(step_with(TX)).lower(params, TX.init(params), params).compile().as_text()
     results = re.findall(r"= (.*?) (?:all-[a-z-]+|collective-[a-z-]+|reduce-scatter)\(", text)
     sizes = [math.prod(json.loads(shape)) for result in results for shape in re.findall(r"\[[\d,]*\]", result)]
-    assert 0 < len(sizes) <= (5 + 4) * 2  # Sums and counts, over each mesh axis.
+    assert 0 < len(sizes) <= (5 + 4 + 2) * 2  # Sums, counts and maxima, over each mesh axis.
     assert max(sizes) <= 8  # One partial sum from each device.
 
 

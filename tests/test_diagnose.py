@@ -1,5 +1,7 @@
 """Each finding, on a network trained on digits and broken in that one way."""
 
+import functools
+
 import jax
 import numpy as np
 import optax
@@ -141,7 +143,16 @@ def test_one_faulty_layer_in_a_scanned_stack(lift):
     assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("constant_sign", "dense[2]")}
 
 
-@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.1, **options), bo.auto_muon])
+@pytest.mark.parametrize("auto", [bo.auto_bamsprod, bo.auto_muon])
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_schedule_that_ended_before_the_run(auto, spare):
+    found = kinds(findings(Model(), auto(len(ROWS) - spare)))
+    assert (("schedule_ended", "") in found) == bool(spare)
+
+
+@pytest.mark.parametrize(
+    "make", [functools.partial(bo.bamsprod, 0.1), functools.partial(bo.with_band, optax.identity(), 0.1)]
+)
 def test_the_optimizer_of_a_scanned_stack(make):
     model = nn.scan(Block, variable_axes={"params": 0, "batch_stats": 0}, split_rngs={"params": True}, length=3)()
     variables = bln.reestimate_batch_stats(model, model.init(jax.random.key(0), SAMPLE, None), [(SAMPLE, None)])

@@ -21,7 +21,11 @@ def auto_muon(learning_rate, binary=None):
     return bo.auto_muon(rate_factor=learning_rate, binary=binary)
 
 
-@pytest.fixture(params=[bo.bamsprod, bo.bop, bo.bop2, auto_muon])
+def auto_bamsprod(learning_rate, binary=None):
+    return bo.auto_bamsprod(rate_factor=learning_rate, binary=binary)
+
+
+@pytest.fixture(params=[auto_bamsprod, bo.bamsprod, bo.bop, bo.bop2, auto_muon])
 def factory(request):
     return request.param
 
@@ -78,9 +82,11 @@ def test_lookahead():
 
 def test_map_params_reaches_the_moments_alone(tx, factory):
     marked = optax.tree.map_params(tx, lambda _: "moment", tx.init(PARAMS))
-    assert sum(isinstance(leaf, str) for leaf in jax.tree.leaves(marked)) == 2 * (
-        2 if factory in (bo.bop, bo.bop2) else 3
-    )
+    assert sum(isinstance(leaf, str) for leaf in jax.tree.leaves(marked)) == 2 * {
+        bo.bop: 2,
+        bo.bop2: 2,
+        auto_bamsprod: 4,
+    }.get(factory, 3)
 
 
 def test_tree_get_finds_one_count_and_tree_set_moves_the_schedule(tx):

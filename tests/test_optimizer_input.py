@@ -10,7 +10,7 @@ from tests.helpers import assert_equal, final, finish, problem, row, start
 PARAMS, GRADS = problem()
 ALL = [
     bo.bamsprod(0.1),
-    bo.scale_by_bamsprod(),
+    bo.scale_by_bamsprod(learning_rate=0.1),
     bo.project_latent_weights(),
     bo.bop(0.1),
     bo.bop2(0.1),
@@ -18,6 +18,8 @@ ALL = [
     bo.auto_muon(),
     bo.scale_by_binary_muon(),
     bo.scale_by_layer_rates(),
+    bo.auto_bamsprod(),
+    bo.with_band(optax.scale_by_adam(), 0.1),
 ]
 
 
@@ -102,13 +104,15 @@ def test_a_decay_rounded_to_one_is_refused():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8])
-@pytest.mark.parametrize("tx", [*ALL[:3], bo.auto_muon()])
+@pytest.mark.parametrize("tx", [*ALL[:3], bo.auto_muon(), bo.auto_bamsprod()])
 def test_half_precision_latent_weights(tx, dtype):
     with pytest.raises(TypeError, match="'a/binary_kernel'.*round away.*param_dtype"):
         tx.init({"a": {"binary_kernel": jnp.ones(3, dtype)}})
 
 
-@pytest.mark.parametrize("tx", [bo.bamsprod(0.1), bo.bamsprod(0.1, eps=0.0), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon()])
+@pytest.mark.parametrize(
+    "tx", [bo.bamsprod(0.1), bo.bamsprod(0.1, eps=0.0), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon(), bo.auto_bamsprod()]
+)
 @pytest.mark.parametrize("gradient", [0.0, 1.0])
 def test_degenerate_kernels_stay_finite(tx, gradient):
     kernels = [jnp.zeros((0, 3)), jnp.float32(0.5), jnp.zeros((4, 4)), jnp.ones(4), jnp.linspace(-1, 1, 5)]
@@ -119,7 +123,7 @@ def test_degenerate_kernels_stay_finite(tx, gradient):
         assert_equal(jax.tree.map(bo.ste_sign, result), jax.tree.map(bo.ste_sign, params))
 
 
-@pytest.mark.parametrize("tx", [bo.bamsprod(0.1), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon()])
+@pytest.mark.parametrize("tx", [bo.bamsprod(0.1), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon(), bo.auto_bamsprod()])
 def test_a_nan_gradient_is_not_hidden(tx):
     assert np.isnan(final(tx, PARAMS, jax.tree.map(lambda g: g * np.nan, GRADS))["layer"]["binary_kernel"]).all()
 

@@ -17,6 +17,12 @@ from tests.test_stored import GRADS, OPTIMIZERS, SAVED_AT
 
 V1 = FIXTURES / "v1"
 PUBLIC = json.loads((V1 / "public.json").read_text())
+# CHANGELOG.md has the reasons and the upgrade step.
+CHANGED = {
+    ("bamsprod_optax.bamsprod", "eps"): "1e-16",
+    ("bamsprod_optax.scale_by_bamsprod", "eps"): "1e-16",
+    ("bamsprod_optax.scale_by_bamsprod", "learning_rate"): "required",
+}
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +37,7 @@ def test_every_call_still_binds(functions):
 
     for name, old in PUBLIC["functions"].items():
         new = functions[name]
+        old = [(parameter, kind, CHANGED.get((name, parameter), default)) for parameter, kind, default in old]
         assert positional(new)[: len(positional(old))] == positional(old), name
         defaults = {parameter: default for parameter, kind, default in new if not kind.startswith("VAR")}
         for parameter, kind, default in old:
@@ -40,7 +47,7 @@ def test_every_call_still_binds(functions):
 
 
 def test_every_flag_remains():
-    # With no rate, a new run uses `auto_muon`. `test_stored.py` checks that an older one resumes at its own.
+    # With no rate, a new run uses `auto_bamsprod`. `test_stored.py` checks that an older one resumes at its own.
     assert set(PUBLIC["flags"]) - set(signatures.flags()) == {"train --learning-rate=0.01"}
     assert "train --learning-rate=None" in signatures.flags()
 

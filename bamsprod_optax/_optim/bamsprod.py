@@ -9,11 +9,16 @@ from jax.typing import DTypeLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import masks, stacks, transforms
-from bamsprod_optax._optim.moments import value_at
+from bamsprod_optax._optim.band import BAND_RATE, MIN_LEARNING_RATE
+from bamsprod_optax._optim.decay import add_weight_decay
+from bamsprod_optax._optim.moments import EPS, value_at
 from bamsprod_optax._optim.projection import projection
+from bamsprod_optax._optim.rounding import with_dithering
 
 
-class _Unlisted(tuple):
+class _HiddenFields(tuple):
+    """Field names that `in` does not find, and so neither does `optax.tree.get`."""
+
     def __contains__(self, _: object) -> bool:
         return False
 
@@ -22,7 +27,7 @@ class ScaleByScheduleState(optax.ScaleByScheduleState):
     """Checkpoints hold this copy of the step count. `optax.tree.get` must not see it, or it finds two."""
 
     __slots__ = ()
-    _fields = _Unlisted(optax.ScaleByScheduleState._fields)
+    _fields = _HiddenFields(optax.ScaleByScheduleState._fields)
 
 
 def _decay_and_scale(
@@ -37,12 +42,10 @@ def _decay_and_scale(
     Optax's own links change their state with their arguments. With this one, a checkpoint
     written under a constant rate also opens under a schedule.
     """
-
-    def decayed(params: optax.Params | None) -> optax.Params:
-        return masks.resolve(params, True if mask is None else mask, "mask")
+    decay = add_weight_decay(weight_decay, mask)
 
     def init(params: optax.Params) -> optax.ScaleByScheduleState:
-        decayed(params)  # Refuse a bad mask now, not at the first step.
+        decay.init(params)
         return ScaleByScheduleState(jnp.zeros((), jnp.int32))
 
     def update(
@@ -53,12 +56,11 @@ def _decay_and_scale(
             False: value_at(real_rate, state.count),
         }
 
-        def scale(step: jax.Array, weights: jax.Array, is_binary: bool, decays: bool) -> jax.Array:
-            if decays and (isinstance(weight_decay, jax.Array) or weight_decay):
-                step = step + jnp.asarray(weight_decay, step.dtype) * weights
+        def scale(step: jax.Array, is_binary: bool) -> jax.Array:
             return -jnp.asarray(rates[is_binary], step.dtype) * step
 
-        updates = jax.tree.map(scale, updates, params, masks.binary_mask(params, binary), decayed(params))
+        updates, _ = decay.update(updates, optax.EmptyState(), params)
+        updates = jax.tree.map(scale, updates, masks.binary_mask(params, binary))
         return updates, state._replace(count=optax.safe_increment(state.count))
 
     return optax.GradientTransformation(init, update)
@@ -68,11 +70,11 @@ def bamsprod(
     learning_rate: optax.ScalarOrSchedule,
     b1: optax.ScalarOrSchedule = 0.9,
     b2: float = 0.999,
-    eps: float = 1e-8,
+    eps: float = EPS,
     *,
     real_learning_rate: optax.ScalarOrSchedule | None = None,
-    band_rate: optax.ScalarOrSchedule = transforms.BAND_RATE,
-    min_learning_rate: float = transforms.MIN_LEARNING_RATE,
+    band_rate: optax.ScalarOrSchedule = BAND_RATE,
+    min_learning_rate: float = MIN_LEARNING_RATE,
     weight_decay: float = 0.0,
     mask: masks.Mask = None,
     mu_dtype: DTypeLike | None = None,
@@ -126,11 +128,10 @@ def bamsprod(
         stacked=stacked,
     )
     _checks.in_range("real_learning_rate", real_learning_rate, 0)
-    _checks.in_range("weight_decay", weight_decay, 0)
     links = optax.chain(
         scale,
         _decay_and_scale(learning_rate, real_learning_rate, weight_decay, mask, binary),
-        projection(binary, recalls=False),
+        projection(binary, 1.0, returns_stranded=False),
     )
 
     def update(
@@ -139,4 +140,4 @@ def bamsprod(
         banded, copy, empty = state  # `optax.tree.set` reaches only the first count.
         return links.update(updates, (banded, copy._replace(count=banded.count), empty), params, **extra)
 
-    return optax.GradientTransformationExtraArgs(links.init, update)
+    return with_dithering(optax.GradientTransformationExtraArgs(links.init, update))

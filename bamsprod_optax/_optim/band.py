@@ -1,32 +1,35 @@
 """The band that closes around the second moment. docs/algorithm.md has the equations."""
 
-import collections
 import functools
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+import optax
+from jax.typing import ArrayLike
 
-from bamsprod_optax._optim import stacks
+from bamsprod_optax import _checks
+from bamsprod_optax._optim import band_statistics, masks, stacks
+from bamsprod_optax._optim.moments import EPS, clip, denominator, moment_dtype, sharded_alike, value_at
+from bamsprod_optax._optim.projection import is_stranded
+from bamsprod_optax._optim.running_max import ScaleByRunningMaxState, scale_by_running_max
 from bamsprod_optax._optim.stacks import Shape
 
+BAND_RATE = 0.08
+MIN_LEARNING_RATE = 1e-3
 # Sums over a kernel cost several optimizer steps on a CPU, and their values drift slowly.
 REFRESH_PERIOD = 32
-OUTLIER_SHARE, OUTLIER_FACTOR = 8, 64
-LARGEST_PEAK = 2.0**96  # Sums of larger ones can overflow.
-BATCH_SIZE = 2**20  # Equal kernels are measured together, up to this many weights, and so compiled once.
-LEAVES_PER_BRANCH = 200  # XLA's time to compile a `cond` grows with the square of its operands.
+
+Edges = Callable[[jax.Array, jax.Array], tuple[ArrayLike, ArrayLike]]
 
 
 class Band(NamedTuple):
-    """The `band` of a `ScaleByBAMSProdState`: one entry per leaf of the parameters, in flattening order.
+    """The `band` in an optimizer's state: one entry per leaf of the parameters, in flattening order.
 
     A `stacked` leaf has one for each of its layers, except in `binary`, which then counts those layers.
-    Vectors, because `optax.tree.map_params` would give a tree of scalars the parameters' sharding.
+    They are vectors, because `optax.tree.map_params` would give a tree of scalars the parameters' sharding.
     """
 
     binary: jax.Array
@@ -37,134 +40,147 @@ class Band(NamedTuple):
     upper: jax.Array
 
 
-def open_band(flags: Sequence[bool], shapes: Sequence[Shape]) -> Band:
+class WithBandState(NamedTuple):
+    """The state of `with_band`."""
+
+    direction: optax.OptState
+    own_moments: ScaleByRunningMaxState | None  # without `mu`; `None` if the direction has a running maximum
+    band: Band
+
+    @property
+    def moments(self) -> Any:
+        """The `ScaleByRunningMaxState` that the band reads."""
+        return self.own_moments or self.direction
+
+
+def band_edges(
+    closure: jax.Array, learning_rate: jax.Array, min_learning_rate: float = MIN_LEARNING_RATE
+) -> tuple[jax.Array, jax.Array]:
+    """Our lower and upper edge of the band, in units of a layer's mean second moment.
+
+    Args:
+        closure: Each layer's accumulated quantization error. At 0 the band is open.
+        learning_rate: The current rate.
+        min_learning_rate: The band does not slow a typical weight below this rate.
+
+    Examples:
+        >>> print(*band_edges(jnp.array(2.0), jnp.array(0.01)))
+        4.0 4.25
+    """
+    tightness = closure**2
+    # Without a ceiling the steps can become summable, and weights stop short of the optimum.
+    ceiling = jnp.maximum(learning_rate / jnp.asarray(min_learning_rate, float), 1) ** 2
+    lower = jnp.minimum(tightness, ceiling)
+    return lower, lower + 1 / tightness
+
+
+def _open_band(flags: Sequence[bool], shapes: Sequence[Shape]) -> Band:
     size = max(stacks.offsets(shapes)[-1], 1)
     # Separate buffers: one array cannot be donated twice.
     level, error, closure, lower = (jnp.zeros(size, float) for _ in range(4))
     return Band(stacks.layer_counts(flags, shapes), level, error, closure, lower, jnp.full(size, jnp.inf, float))
 
 
-class _Batch(NamedTuple):
-    """Layers of one shape, on the first axis."""
-
-    weights: jax.Array
-    peak: jax.Array
-
-    def spread(self, values: jax.Array) -> jax.Array:
-        return stacks.spread(values, self.peak.shape[:1], self.peak)
-
-
-def _batches(
-    weights: Sequence[jax.Array], peaks: Sequence[jax.Array], flags: Sequence[bool], shapes: Sequence[Shape]
-) -> tuple[list[_Batch], np.ndarray]:
-    """The layers that have a band, and the place of each in the band's vectors."""
-    alike, starts = collections.defaultdict(list), stacks.offsets(shapes)
-    for index, (w, peak, flag, shape) in enumerate(zip(weights, peaks, flags, shapes, strict=True)):
-        if flag and peak.size and (peak.size > math.prod(shape) or stacks.manual_axes(peak)):
-            alike[jax.typeof(w), jax.typeof(peak), shape].append(index)
-    batches, places = [], list[int]()
-    for (_, kind, shape), indices in alike.items():
-        step, layer = max(BATCH_SIZE // kind.size, 1), kind.shape[len(shape) :]
-        for part in (indices[start : start + step] for start in range(0, len(indices), step)):
-            joined = (jnp.stack([leaves[index] for index in part]) for leaves in (weights, peaks))
-            batches.append(_Batch(*(x.reshape(-1, *layer) for x in joined)))
-            places += (place for index in part for place in range(starts[index], starts[index + 1]))
-    return batches, np.array(places, int)
-
-
-def _sums(terms: Sequence[jax.Array]) -> jax.Array:
-    """A row per term, with each layer's sum. One pass and no temporaries, where `jnp.sum` takes one of each a term."""
-    zeros = [jnp.zeros((), term.dtype) for term in terms]
-    return jnp.stack(lax.reduce(list(terms), zeros, lambda a, b: list(map(lax.add, a, b)), range(1, terms[0].ndim)))
-
-
-@jax.jit  # Equal batches are traced once.
-def _counts_above(batch: _Batch, limits: jax.Array) -> jax.Array:
-    counts = _sums([(batch.peak > batch.spread(limit)).astype(jnp.int32) for limit in limits])
-    return lax.psum(counts, stacks.manual_axes(counts))
-
-
-def _outlier_limits(batches: Sequence[_Batch]) -> list[jax.Array]:
-    """Per layer, 64 times the least power of two that an eighth of its nonzero peaks, at most, exceed.
-
-    Each of four passes finds two bits of the exponent. A sort would be slow, and would gather a sharded kernel.
-    """
-    *cuts, layers = np.cumsum([len(batch.peak) for batch in batches])
-
-    def quarter(index: jax.Array, exponents: jax.Array) -> jax.Array:
-        stride = 64 >> 2 * index
-        trials = jnp.ldexp(1.0, exponents[None] - stride * np.array([[1], [2], [3]], np.int32))
-        # A plain zero would let XLA hoist its comparison from the loop, and store it for every weight.
-        limits = jnp.split(jnp.concatenate([jnp.minimum(trials[:1], 0), trials]), cuts, 1)
-        nonzero, *counts = jnp.concatenate(list(map(_counts_above, batches, limits)), 1)
-        allowed = jnp.clip(nonzero // OUTLIER_SHARE, 1, nonzero - 1)
-        return exponents - sum(jnp.where(count <= allowed, stride, 0) for count in counts)
-
-    exponents = lax.fori_loop(np.int32(0), np.int32(4), quarter, jnp.full(layers, 129, jnp.int32))
-    return jnp.split(jnp.minimum(OUTLIER_FACTOR * jnp.ldexp(1.0, exponents), LARGEST_PEAK), cuts)
-
-
-@jax.jit
-def _means(batch: _Batch, limit: jax.Array) -> jax.Array:
-    peak = jnp.where(batch.peak <= batch.spread(limit), batch.peak, 0)
-    size, root = jnp.abs(batch.weights).astype(peak.dtype), jnp.sqrt(peak)
-    # The zeros give each term the same type, where a `shard_map` splits only one of the two arrays.
-    sums = _sums([peak + 0 * size, size + 0 * root, root + 0 * size, root * size, root * size * size])
-    return lax.pmean(sums.astype(float) / math.prod(peak.shape[1:]), stacks.manual_axes(sums))
-
-
-def _measure(
-    weights: Sequence[jax.Array], peaks: Sequence[jax.Array], flags: Sequence[bool], shapes: Sequence[Shape]
-) -> jax.Array:
-    """Two rows: each layer's mean peak, and its relative quantization error."""
-    batches, places = _batches(weights, peaks, flags, shapes)
-    found = jnp.zeros((2, stacks.offsets(shapes)[-1]), float)
-    if not batches:
-        return found
-    level, alpha, root, first, second = jnp.concatenate(list(map(_means, batches, _outlier_limits(batches))), 1)
-    variance = (second - 2 * alpha * first) / root + alpha**2
-    error = jnp.sqrt(jnp.maximum(variance, 0)) / alpha
-    return found.at[:, places].set(jnp.stack([level, jnp.where((root > 0) & (alpha > 0), error, 0)]))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4))  # Outside `jit`, a bare `cond` is compiled at every call.
-def _measure_if(
-    due: jax.Array,
-    weights: Sequence[jax.Array],
-    peaks: Sequence[jax.Array],
-    flags: Sequence[bool],
-    shapes: Sequence[Shape],
-) -> jax.Array:
-    def measure() -> jax.Array:
-        return stacks.on_every_device(lambda weights, peaks: _measure(weights, peaks, flags, shapes), weights, peaks)
-
-    return lax.cond(due, measure, lambda: jnp.zeros((2, stacks.offsets(shapes)[-1]), float))
-
-
-def advance(
-    band: Band,
-    weights: Sequence[jax.Array],
-    peaks: Sequence[jax.Array],
-    flags: Sequence[bool],
-    shapes: Sequence[Shape],
-    *,
-    count: jax.Array,
+@functools.partial(jax.jit, static_argnames="stack")  # Equal leaves are traced once.
+def _rescale(
+    step: jax.Array,
+    peak: jax.Array,
+    weights: jax.Array,
     correction: jax.Array,
-    learning_rate: jax.Array,
-    band_rate: jax.Array,
-    min_learning_rate: jax.Array,
-) -> Band:
-    """The band for this step. `count` steps came before, and `peak / correction` is `v_hat`."""
-    stacks.check_length(band.level, shapes, "band")
-    due = count % REFRESH_PERIOD == 0
-    parts = (slice(start, start + LEAVES_PER_BRANCH) for start in range(0, len(flags), LEAVES_PER_BRANCH))
-    found = [_measure_if(due, *(tuple(each[part]) for each in (weights, peaks, flags, shapes))) for part in parts]
-    level, error = jnp.concatenate(found, 1)
-    level, error = jnp.where(due, level / correction, band.level), jnp.where(due, error, band.error)
-    closure = band.closure + band_rate * learning_rate * error
-    tightness = closure**2
-    # Without a ceiling the steps can become summable, and weights stop short of the optimum.
-    ceiling = jnp.maximum(learning_rate / min_learning_rate, 1) ** 2
-    floor = jnp.minimum(tightness, ceiling)
-    upper = jnp.where((tightness > 0) & (level > 0), level * (floor + 1 / tightness), jnp.inf)
-    return Band(band.binary, level, error, closure, level * floor, upper)
+    eps: ArrayLike,
+    band: tuple[jax.Array, ...],
+    start: jax.Array,
+    stack: Shape,
+) -> jax.Array:
+    """Changes the second moment that divides `step` from `peak / correction` to that value clipped into the band."""
+    dtype = moment_dtype(weights)
+    step, peak = sharded_alike(step.astype(dtype), peak.astype(dtype))
+    level, lower, upper = stacks.entries(band, start, stack, step)
+    v_hat = peak * (1 / correction).astype(dtype)
+    m_hat = step * denominator(v_hat, eps)
+    # The edges can be stale, and a burst of gradient must not outrun the learning rate.
+    upper = jnp.where(upper > m_hat * m_hat, upper, m_hat * m_hat)
+    step = m_hat / denominator(clip(v_hat, lower, upper), eps)
+    step, weights = sharded_alike(step, weights)
+    return jnp.where(is_stranded(weights, peak) & (level > 0), weights, step)
+
+
+def with_band(
+    direction: optax.GradientTransformation,
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    band_rate: optax.ScalarOrSchedule = BAND_RATE,
+    edges: Edges = band_edges,
+    eps: float = EPS,
+    binary: masks.Mask = None,
+    stacked: stacks.Stacked = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Puts BAMSProd's band on any direction: multiplies each binary leaf's by `sqrt(v_hat / clip(v_hat, *edges))`.
+
+    `v_hat` is the running maximum of the gradient's second moment. If `direction` is `scale_by_running_max`, the band
+    reads that link's, and the result is BAMSProd's direction. Otherwise it keeps one, in 8 bytes a parameter.
+
+    Args:
+        direction: A transformation of gradients that has not yet applied a rate, such as `optax.scale_by_adam()`.
+        learning_rate: The rate that a later link applies. It sets how fast the band closes, and scales nothing.
+        band_rate: How fast the band closes, or a schedule. 0 leaves it open.
+        edges: A function of the closure and the learning rate, such as `band_edges`.
+        eps: Added to both roots.
+        binary: Which leaves are binary; see `binary_mask`.
+        stacked: How many leading axes of a kernel count layers; see `bamsprod`.
+
+    Examples:
+        >>> tx = with_band(optax.scale_by_adam(), 0.01, edges=lambda closure, rate: (1.0, 1.0))
+        >>> params = {"binary_kernel": jnp.array([0.5, -0.5])}
+        >>> updates, _ = tx.update({"binary_kernel": jnp.array([1.0, 7.0])}, tx.init(params), params)
+        >>> [f"{x:.2f}" for x in updates["binary_kernel"]]
+        ['0.20', '1.00']
+    """
+    _checks.in_range("learning_rate", learning_rate, 0)
+    _checks.in_range("band_rate", band_rate, 0)
+    _checks.in_range("eps", eps, 0)
+    inner, tracker = optax.with_extra_args_support(direction), scale_by_running_max(b1=0.0)
+
+    def init(params: optax.Params) -> WithBandState:
+        flags = masks.binary_flags(params, binary)
+        masks.warn_if_none(flags)
+        masks.warn_if_mangled(flags, binary, injected=isinstance(eps, jax.Array))
+        masks.check_latent_dtypes(params, flags)
+        state = inner.init(params)
+        own = None if isinstance(state, ScaleByRunningMaxState) else tracker.init(params)._replace(mu=None)
+        return WithBandState(state, own, _open_band(flags, stacks.stack_shapes(params, stacked, flags)))
+
+    def close(state: WithBandState, weights: list[jax.Array], flags: list[bool], shapes: list[Shape]) -> Band:
+        """The band for this step, from a state whose moments are already updated."""
+        band, moments, count = state.band, state.moments, state.moments.step - 1
+        due = count % REFRESH_PERIOD == 0
+        level, error = band_statistics.measure_if(due, weights, jax.tree.leaves(moments.nu_max), flags, shapes)
+        level, error = jnp.where(due, level / moments.nu_correction, band.level), jnp.where(due, error, band.error)
+        rate, speed = (jnp.asarray(value_at(each, count), float) for each in (learning_rate, band_rate))
+        closure = band.closure + speed * rate * error
+        lower, upper = edges(closure, rate)
+        return Band(band.binary, level, error, closure, level * lower, jnp.where(level > 0, level * upper, jnp.inf))
+
+    def update(
+        updates: optax.Updates, state: WithBandState, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, WithBandState]:
+        _checks.needs_params(params, "with_band")
+        own = state.own_moments
+        if own is not None:
+            own = tracker.update(updates, own._replace(mu=updates), params)[1]._replace(mu=None)
+        updates, inner_state = inner.update(updates, state.direction, params, **extra)
+        state, flags = WithBandState(inner_state, own, state.band), masks.binary_flags(params, binary)
+        if not any(flags):
+            return updates, state
+        weights, shapes = jax.tree.leaves(params), stacks.stack_shapes(params, stacked, flags)
+        stacks.check_length(state.band.level, shapes, "band")
+        band, (steps, structure) = close(state, weights, flags, shapes), jax.tree.flatten(updates)
+        shared = state.moments.nu_correction, eps, (band.level, band.lower, band.upper)
+        leaves = zip(steps, jax.tree.leaves(state.moments.nu_max), weights, strict=True)
+        steps = [
+            _rescale(*leaf, *shared, np.int32(start), shape) if flag else leaf[0]
+            for leaf, start, flag, shape in zip(leaves, stacks.offsets(shapes), flags, shapes, strict=False)
+        ]
+        return jax.tree.unflatten(structure, steps), state._replace(band=band)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -9,7 +9,8 @@ import optax
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import masks, stacks
 from bamsprod_optax._optim.moments import average, bounded, sharded_alike, unzip, value_at, zero_moments
-from bamsprod_optax._optim.projection import largest, stranded
+from bamsprod_optax._optim.projection import is_stranded, largest_magnitude
+from bamsprod_optax._optim.rounding import with_dithering
 
 SMALL = 2.0**-23  # next to nothing, but not 0 in half precision
 
@@ -23,7 +24,7 @@ class BopState(NamedTuple):
     binary: jax.Array  # one entry per leaf
 
 
-def _flipping(
+def _bop_with_adam(
     learning_rate: optax.ScalarOrSchedule,
     adaptivity_rate: optax.ScalarOrSchedule,
     threshold: optax.ScalarOrSchedule,
@@ -65,7 +66,7 @@ def _flipping(
             # Magnitudes are kept, since a scaled, ternary or real kernel reads them. -0 would count as +1.
             target = jnp.where(w == 0, -SMALL, -w).astype(w.dtype)
             target = jnp.where(jnp.where(w >= 0, signal, -signal) > now(threshold, m), target, w)
-            target = jnp.where(stranded(w, m) & (largest(g) > 0), jnp.sign(w), target)
+            target = jnp.where(is_stranded(w, m) & (largest_magnitude(g) > 0), jnp.sign(w), target)
             return jnp.where(jnp.isnan(signal), signal, target - w), m, v
 
         def adam(g: jax.Array, m: jax.Array, v: jax.Array, _: jax.Array) -> tuple[jax.Array, ...]:
@@ -74,7 +75,7 @@ def _flipping(
             return -now(learning_rate, m) * m_hat / (jnp.sqrt(v_hat) + now(eps, v)), m, v
 
         def step(g: jax.Array, m: jax.Array, v: jax.Array, w: jax.Array, flag: bool) -> tuple[jax.Array, ...]:
-            g, weights = sharded_alike(bounded(g, m) + jnp.zeros_like(m), jnp.asarray(w, m.dtype))
+            g, weights = sharded_alike(bounded(jnp.asarray(g, m.dtype)) + jnp.zeros_like(m), jnp.asarray(w, m.dtype))
             change, m, v = (flip if flag else adam)(g, m, v, weights)
             return change.astype(jnp.result_type(w)), m, v
 
@@ -82,7 +83,7 @@ def _flipping(
         updates, mu, nu = unzip(params, results)
         return updates, BopState(count, mu, nu, state.binary)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return with_dithering(optax.GradientTransformationExtraArgs(init, update))
 
 
 def bop(
@@ -116,7 +117,7 @@ def bop(
         >>> print(optax.apply_updates(params, updates)["binary_kernel"])
         [-1.  1.]
     """
-    return _flipping(learning_rate, adaptivity_rate, threshold, None, b1, b2, eps, binary)
+    return _bop_with_adam(learning_rate, adaptivity_rate, threshold, None, b1, b2, eps, binary)
 
 
 def bop2(
@@ -153,4 +154,4 @@ def bop2(
         [-1.  1.]
     """
     _checks.in_range("variance_rate", variance_rate, 0, 1, open_low=True)
-    return _flipping(learning_rate, adaptivity_rate, threshold, variance_rate, b1, b2, eps, binary)
+    return _bop_with_adam(learning_rate, adaptivity_rate, threshold, variance_rate, b1, b2, eps, binary)

@@ -13,6 +13,7 @@ from jax import lax
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import masks, stacks
+from bamsprod_optax._optim.band import WithBandState
 from bamsprod_optax._optim.stacks import Shape
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
 
@@ -20,8 +21,8 @@ Shares = dict[str, jax.Array]  # each with a value per layer of a stack
 
 OPEN = 1e12  # stands for an infinite edge, which loggers refuse
 WINDOW = 15
-_EVER = np.uint16(1 << WINDOW)
-_RECENT = np.uint16(_EVER - 1)
+_EVER_FLIPPED = np.uint16(1 << WINDOW)
+_RECENT_FLIPS = np.uint16(_EVER_FLIPPED - 1)
 
 
 class TrackFlipsState(NamedTuple):
@@ -48,7 +49,7 @@ def track_flips(binary: masks.Mask = None) -> optax.GradientTransformationExtraA
         if not flag:
             return history
         flipped = (weights >= 0) != (optax.apply_updates(weights, change) >= 0)  # type: ignore[operator]
-        return history << 1 | history & _EVER | jnp.where(flipped, _EVER | 1, np.uint16(0))
+        return history << 1 | history & _EVER_FLIPPED | jnp.where(flipped, _EVER_FLIPPED | 1, np.uint16(0))
 
     def update(
         updates: optax.Updates, state: TrackFlipsState, params: optax.Params | None = None, **_: object
@@ -61,16 +62,23 @@ def track_flips(binary: masks.Mask = None) -> optax.GradientTransformationExtraA
 
 
 def states(opt_state: optax.OptState | None, kind: type | UnionType) -> list[Any]:
-    """The states of one kind, however deeply an optimizer nests them."""
+    """Returns the states of one kind, however deeply an optimizer nests them."""
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, kind))
     return [node for node in nodes if isinstance(node, kind)]
 
 
+def band_states(opt_state: optax.OptState | None) -> list[WithBandState]:
+    """The state of every band, whether `with_band` or `scale_by_bamsprod` holds it."""
+    found = states(opt_state, ScaleByBAMSProdState | WithBandState)
+    return [state if isinstance(state, WithBandState) else state.as_links() for state in found]
+
+
 def flip_metrics(history: jax.Array, stack: Shape) -> Shares:
+    """Returns each layer's shares of flipping weights, from the history that `track_flips` keeps."""
     return {
         "flip_ratio": stacks.mean(history & 1, stack),
-        "never_flipped": stacks.mean(history < _EVER, stack),
-        "oscillating": stacks.mean(lax.population_count(history & _RECENT) >= 2, stack),
+        "never_flipped": stacks.mean(history < _EVER_FLIPPED, stack),
+        "oscillating": stacks.mean(lax.population_count(history & _RECENT_FLIPS) >= 2, stack),
     }
 
 
@@ -83,10 +91,10 @@ def _weight_metrics(weights: jax.Array, stack: Shape) -> Shares:
     }
 
 
-def _band_metrics(state: ScaleByBAMSProdState, start: int, peak: jax.Array, stack: Shape) -> Shares:
+def _band_metrics(state: WithBandState, start: int, peak: jax.Array, stack: Shape) -> Shares:
     band, end = state.band, start + math.prod(stack)
     level, lower, upper = (vector[start:end] for vector in (band.level, band.lower, band.upper))
-    v_hat = peak.astype(level.dtype) / state.nu_correction[...]  # Indexing also unwraps an NNX variable.
+    v_hat = peak.astype(level.dtype) / state.moments.nu_correction[...]  # Indexing also unwraps an NNX variable.
     outside = (v_hat < stacks.spread(lower, stack, v_hat)) | (v_hat > stacks.spread(upper, stack, v_hat))
     return {
         "band_lower": jnp.minimum(jnp.where(level > 0, lower / level, 0), OPEN),
@@ -95,13 +103,13 @@ def _band_metrics(state: ScaleByBAMSProdState, start: int, peak: jax.Array, stac
     }
 
 
-def _of_states(opt_state: optax.OptState | None, stack_of: dict[str, Shape]) -> Iterator[tuple[str, Shares]]:
+def _state_metrics(opt_state: optax.OptState | None, stack_of: dict[str, Shape]) -> Iterator[tuple[str, Shares]]:
     for state in states(opt_state, TrackFlipsState):
         for name, history in masks.by_name(state.history).items():
             if name in stack_of:
                 yield name, flip_metrics(history, stack_of[name])
-    for state in states(opt_state, ScaleByBAMSProdState):
-        peaks = masks.by_name(state.nu_max)
+    for state in band_states(opt_state):
+        peaks = masks.by_name(state.moments.nu_max)
         # An optimizer that was not told of the stacks has one band for each.
         shapes = [stack_of.get(name, ()) if state.band.binary[...].dtype != bool else () for name in peaks]
         if peaks.keys() & stack_of.keys():
@@ -127,8 +135,8 @@ def metrics(
     | `flip_ratio` | share that the last step flipped | `track_flips` |
     | `never_flipped` | share that no step has flipped | `track_flips` |
     | `oscillating` | share flipped twice or more in the last 15 steps | `track_flips` |
-    | `band_lower`, `band_upper` | the band's edges, over its level; 1e12 when open | BAMSProd |
-    | `band_binds` | share whose `v_hat` lies outside the edges | BAMSProd |
+    | `band_lower`, `band_upper` | the band's edges, over its level; 1e12 when open | a band |
+    | `band_binds` | share whose `v_hat` lies outside the edges | a band |
 
     Args:
         params: The parameters, as the optimizer sees them.
@@ -150,7 +158,7 @@ def metrics(
 
     def measure(weights: dict[str, jax.Array], opt_state: optax.OptState | None) -> dict[str, jax.Array]:
         found = {name: _weight_metrics(weights[name], stack) for name, stack in stack_of.items()}
-        for name, values in _of_states(opt_state, stack_of):
+        for name, values in _state_metrics(opt_state, stack_of):
             found[name] |= values
         return {
             f"{layer}/{key}": value.ravel()[index % value.size]
@@ -159,4 +167,6 @@ def metrics(
             for key, value in values.items()
         }
 
-    return stacks.on_every_device(measure, weights, states(opt_state, TrackFlipsState | ScaleByBAMSProdState))
+    return stacks.on_every_device(
+        measure, weights, states(opt_state, TrackFlipsState | ScaleByBAMSProdState | WithBandState)
+    )

@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+EPS = 1e-16  # So small that the scale of the loss plays no part.
+
 
 def moment_dtype(leaf: ArrayLike) -> jnp.dtype:
-    """At least float32: `eps` and squared gradients underflow in half precision."""
+    """The dtype of a leaf's moments, at least float32: `eps` and squared gradients underflow in half precision."""
     dtype = jnp.result_type(leaf)
     if jnp.issubdtype(dtype, jnp.complexfloating):
         raise TypeError("Complex parameters are not supported. Give them another optimizer with `optax.partition`.")
@@ -19,12 +21,12 @@ def zero_moments(params: optax.Params, dtype: DTypeLike | None = None) -> optax.
 
 
 def unzip(params: optax.Params, triples: optax.Updates) -> list[optax.Updates]:
-    """Unlike `jax.tree.transpose`, it takes a tree with no leaves."""
+    """Turns a tree of triples into three trees. Unlike `jax.tree.transpose`, it takes a tree with no leaves."""
     return [jax.tree.map(lambda _, triple, index=index: triple[index], params, triples) for index in range(3)]
 
 
 def sharded_alike(x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """On an Explicit mesh, `where` refuses to mix a split array with a replicated one. XLA drops the zeros."""
+    """Gives two arrays one sharding, as `where` demands on an Explicit mesh. XLA drops the added zeros."""
     return x + jnp.zeros_like(y, x.dtype), y + jnp.zeros_like(x, y.dtype)
 
 
@@ -33,6 +35,7 @@ def value_at(hyperparameter: optax.ScalarOrSchedule, count: jax.Array) -> ArrayL
 
 
 def average(old: jax.Array, new: ArrayLike, decay: ArrayLike) -> jax.Array:
+    """One step of an exponential moving average."""
     return jnp.asarray(decay, old.dtype) * old + jnp.asarray(1 - decay, old.dtype) * new
 
 
@@ -44,8 +47,12 @@ def clip(x: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def bounded(gradient: jax.Array, like: jax.Array) -> jax.Array:
-    """In the dtype of `like`, and small enough that squares can be summed: 2**48 in float32. Infinity gives NaN."""
-    gradient = jnp.asarray(gradient, like.dtype)
-    limit = jnp.asarray(2.0 ** (jnp.finfo(like.dtype).maxexp * 3 // 8), like.dtype)
+def bounded(gradient: jax.Array) -> jax.Array:
+    """Clips a gradient so that its squares can be summed: to 2**48 in float32. Infinity gives NaN."""
+    limit = jnp.asarray(2.0 ** (jnp.finfo(gradient.dtype).maxexp * 3 // 8), gradient.dtype)
     return clip(gradient, -limit, limit) + 0 * gradient
+
+
+def denominator(square: jax.Array, eps: ArrayLike) -> jax.Array:
+    """`sqrt(square) + eps`, which is positive even if `eps` is 0."""
+    return jnp.sqrt(square) + jnp.maximum(jnp.asarray(eps, square.dtype), jnp.finfo(square.dtype).tiny ** 0.5)

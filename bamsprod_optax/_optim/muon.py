@@ -1,4 +1,4 @@
-"""The direction of `auto_muon`'s step. docs/auto.md has the equations."""
+"""The two links that only `auto_muon` uses, with the states that its checkpoints hold."""
 
 import functools
 import math
@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks, stacks
-from bamsprod_optax._optim.moments import average, bounded, clip, unzip, zero_moments
+from bamsprod_optax._optim import masks, newton_schulz, schedule, spikes, stacks
+from bamsprod_optax._optim.moments import EPS, average, bounded, clip, denominator, unzip, zero_moments
 from bamsprod_optax._optim.stacks import Shape
-from bamsprod_optax._quant import sharding
 
-NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # Muon's coefficients (Jordan et al., 2024)
 REAL_B1 = 0.9
-BLOCK = 256  # Rows orthogonalized together. It keeps the cost per weight from growing with the width.
+BLOCK_SIZE = 256
+DECAY = schedule.Decay(share=0.95, delay=100, power=0.3)
 
 
 class ScaleByBinaryMuonState(NamedTuple):
@@ -28,61 +27,36 @@ class ScaleByBinaryMuonState(NamedTuple):
     binary: jax.Array  # how many binary layers each leaf holds, for `diagnose`
 
 
-def as_matrix(shape: Shape) -> tuple[int, int]:
-    """The squarest cut of a kernel's axes. For Flax's kernels, its rows are usually the inputs."""
-    return min(((math.prod(shape[:cut]), math.prod(shape[cut:])) for cut in range(len(shape) + 1)), key=max)
-
-
-def is_matrix(shape: Shape) -> bool:
-    return min(as_matrix(shape)) > 1
-
-
-def _orthogonalize(u: jax.Array, eps: jax.Array) -> jax.Array:
-    """Two Newton-Schulz steps on the small Gram matrix, so that only two products involve `u`."""
-    wide, (a, b, c) = u.shape[-2] <= u.shape[-1], NEWTON_SCHULZ
-    short = min(u.shape[-2:])
-    if (block := next((size for size in range(BLOCK, BLOCK // 4, -1) if short % size == 0), short)) < short:
-        blocks = (u if wide else u.mT).reshape(*u.shape[:-2], short // block, block, -1)
-        # Blocks can line up, so this keeps the bound on the whole step's spectral norm.
-        found = _orthogonalize(blocks, eps).reshape(*u.shape[:-2], short, -1) * math.sqrt(block / short)
-        return found if wide else found.mT
-    gram, tiny = u @ u.mT if wide else u.mT @ u, jnp.finfo(u.dtype).tiny ** 0.25
-    identity = jax.lax.broadcast_to_rank(jnp.eye(gram.shape[-1], dtype=u.dtype), u.ndim)
-    trace = (gram * identity).sum((-2, -1), keepdims=True)
-    gram = gram / jnp.where(trace > 0, trace, 1)
-    square = gram @ gram
-    # A closer bound on the largest eigenvalue than the trace, which saves Newton-Schulz steps.
-    top = jnp.maximum(jnp.sqrt(jnp.sqrt((square * square).sum((-2, -1), keepdims=True))), tiny)
-    gram, square = gram / top, square / top**2
-    first = a * identity + b * gram + c * square
-    gram = first @ gram @ first
-    both = (a * identity + b * gram + c * gram @ gram) @ first / (jnp.sqrt(trace * top) + jnp.maximum(eps, tiny))
-    return both @ u if wide else u @ both
-
-
 @functools.partial(jax.jit, static_argnames="stack")  # Equal leaves are traced once.
-def _orthogonal(g: jax.Array, m: jax.Array, b1: jax.Array, eps: jax.Array, stack: Shape) -> tuple[jax.Array, jax.Array]:
-    g, matrix = bounded(g, m), as_matrix(m.shape[len(stack) :])
+def _orthogonal_step(
+    g: jax.Array, m: jax.Array, w: jax.Array, b1: float, eps: float, stack: Shape
+) -> tuple[jax.Array, jax.Array]:
+    g = bounded(jnp.asarray(g, m.dtype))
     m = average(m, g, b1)
 
     def direction(u: jax.Array) -> jax.Array:
-        return _orthogonalize(u.reshape(*stack, *matrix), jnp.asarray(eps, u.dtype)).reshape(u.shape)
+        if m.ndim - len(stack) > 2:  # It may be an undeclared stack, whose layers' gradients differ in size.
+            u = u / denominator(jnp.square(u).sum(-1, keepdims=True), eps)
+        blocks = newton_schulz.block_count(u.shape[-2:], BLOCK_SIZE)
+        # Blocks can line up, so dividing by their number keeps the bound on the whole step's spectral norm.
+        return math.sqrt(max(u.shape[-2:]) / blocks) / 2 * newton_schulz.orthogonal_factor(u, blocks, eps)
 
-    step = sharding.left_to_the_compiler(direction, average(m, g, b1), result=lambda own: own)
-    return math.sqrt(max(matrix)) / 2 * step, m
+    return newton_schulz.on_matrices(direction, [average(m, g, b1)], [w], stack)[0], m
 
 
 @jax.jit
-def _adaptive(g: jax.Array, m: jax.Array, v: jax.Array, step: jax.Array, eps: jax.Array) -> tuple[jax.Array, ...]:
-    g, t = bounded(g, m), step.astype(m.dtype)
-    # A memory that keeps growing avoids Adam's counterexamples, as AMSGrad's maximum does, but forgets a spike.
-    m, v = average(m, g, REAL_B1), v + t**-0.8 * (g * g - v)
-    least = jnp.maximum(jnp.asarray(eps, m.dtype), jnp.finfo(m.dtype).tiny ** 0.5)
-    return clip(m / (1 - REAL_B1**t) / (jnp.sqrt(v) + least), -1.0, 1.0), m, v
+def _adaptive_step(g: jax.Array, m: jax.Array, v: jax.Array, step: jax.Array, eps: float) -> tuple[jax.Array, ...]:
+    g, t = bounded(jnp.asarray(g, m.dtype)), step.astype(m.dtype)
+    rate = t**-0.8  # A memory that keeps growing avoids Adam's counterexamples, as AMSGrad's maximum does.
+    factors = spikes.spike_factors([g], [v], 1.0, 1 - rate.astype(float), step == 2)
+    new, old = (factor[0].astype(m.dtype) for factor in factors)
+    g, m, v = new * g, old * m, old * (old * v)
+    m, v = average(m, g, REAL_B1), v + rate * (g * g - v)
+    return clip(m / (1 - REAL_B1**t) / denominator(v, eps), -1.0, 1.0), m, v
 
 
 def scale_by_binary_muon(
-    b1: float = 0.75, eps: float = 1e-8, *, binary: masks.Mask = None, stacked: stacks.Stacked = None
+    b1: float = 0.75, eps: float = EPS, *, binary: masks.Mask = None, stacked: stacks.Stacked = None
 ) -> optax.GradientTransformationExtraArgs:
     """Muon's direction for binary kernels, from two Newton-Schulz steps, and an Adam-like one for other leaves.
 
@@ -92,7 +66,7 @@ def scale_by_binary_muon(
         b1: Decay of the binary kernels' Nesterov momentum.
         eps: Added to the denominators.
         binary: Which leaves are binary; see `binary_mask`.
-        stacked: How many leading axes count layers; see `auto_muon`.
+        stacked: How many leading axes count layers; see `auto_bamsprod`.
 
     Examples:
         >>> params = {"binary_kernel": jnp.zeros((2, 2))}
@@ -119,10 +93,10 @@ def scale_by_binary_muon(
 
         def direction(g: jax.Array, m: jax.Array, v: jax.Array, w: jax.Array) -> tuple[jax.Array, ...]:
             flag, stack = next(layers)
-            if flag and is_matrix(m.shape[len(stack) :]):
-                found, m = _orthogonal(g, m, b1, eps, stack)
+            if flag and stacks.is_matrix(m.shape[len(stack) :]):
+                found, m = _orthogonal_step(g, m, w, b1, eps, stack)
             else:
-                found, m, v = _adaptive(g, m, v, step, eps)
+                found, m, v = _adaptive_step(g, m, v, step, eps)
             return found.astype(jnp.result_type(w)), m, v
 
         results = jax.tree.map(direction, updates, state.mu, state.nu, params)
@@ -130,3 +104,22 @@ def scale_by_binary_muon(
         return updates, ScaleByBinaryMuonState(step, mu, nu, state.binary)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def scale_by_muon_schedule(total_steps: int | None, rate_factor: float) -> optax.GradientTransformation:
+    """A warm-up and then at once a decay, with only a count for its state.
+
+    The count stops at `total_steps`. So `diagnose` sees an ended schedule as a count behind the direction's `step`.
+    """
+    schedule.check_total_steps(total_steps)
+    _checks.in_range("rate_factor", rate_factor, 0)
+    factor = functools.partial(schedule.schedule_factor, total_steps=total_steps, decay=DECAY)
+    link = optax.scale_by_learning_rate(lambda count: rate_factor * factor(count))
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, optax.OptState]:
+        updates, state = link.update(updates, state)
+        return updates, state if total_steps is None else jax.tree.map(lambda x: jnp.minimum(x, total_steps), state)
+
+    return optax.GradientTransformation(link.init, update)

@@ -1,4 +1,4 @@
-"""Kernels that hold several layers on their leading axes, as `scan` and `vmap` stack them."""
+"""The layers in a leaf, which has several if `scan` or `vmap` stacked them, and vectors with an entry per layer."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +15,15 @@ from bamsprod_optax._quant import sharding
 Stacked = int | Callable[[Any], Any] | Any
 Shape = tuple[int, ...]
 Tree = TypeVar("Tree")
+
+
+def as_matrix(shape: Shape) -> tuple[int, int]:
+    """A layer's rows and columns. As in Flax, the last axis holds the outputs, and all others the inputs."""
+    return math.prod(shape[:-1]), math.prod(shape[-1:])
+
+
+def is_matrix(shape: Shape) -> bool:
+    return min(as_matrix(shape)) > 1
 
 
 def stack_shapes(params: Any, stacked: Stacked, flags: Sequence[bool], real: bool = False) -> list[Shape]:
@@ -45,14 +54,21 @@ def offsets(stacks: Sequence[Shape]) -> list[int]:
     return np.cumsum([0, *map(math.prod, stacks)]).tolist()
 
 
+def places(groups: Sequence[Sequence[int]], stacks: Sequence[Shape]) -> np.ndarray:
+    """Where each layer of these groups of leaves stands in a vector with an entry per layer."""
+    starts = offsets(stacks)
+    return np.array([place for group in groups for i in group for place in range(starts[i], starts[i + 1])], int)
+
+
 def layer_counts(flags: Sequence[bool], shapes: Sequence[Shape] = ()) -> jax.Array:
-    """The binary layers in each leaf. Never empty, which Orbax could not save."""
+    """Counts the binary layers in each leaf. The result is never empty, which Orbax could not save."""
     if any(shape for flag, shape in zip(flags, shapes, strict=False) if flag):
         return jnp.array([flag * math.prod(shape) for flag, shape in zip(flags, shapes, strict=True)], jnp.int32)
     return jnp.asarray(np.array(flags or [False], bool))
 
 
 def check_length(vector: jax.Array, stacks: Sequence[Shape], field: str) -> None:
+    """Raises if the state's `field` was made for another number of layers."""
     if stacks and len(vector) != (need := offsets(stacks)[-1]):
         raise ValueError(
             f"The state has {len(vector)} layers, but these parameters and this `stacked=` have {need}. Pass the "
@@ -70,12 +86,8 @@ def entries(vectors: Sequence[jax.Array], start: jax.Array, stack: Shape, like: 
 
 
 def names(name: str, stack: Shape) -> list[str]:
+    """The name of each layer in a leaf, such as `blocks[2]`."""
     return [f"{name}[{','.join(map(str, index))}]" if index else name for index in np.ndindex(stack)]
-
-
-def within(x: jax.Array, stack: Shape) -> tuple[int, ...]:
-    """The axes of one layer."""
-    return tuple(range(len(stack), x.ndim))
 
 
 def spread(values: jax.Array, stack: Shape, like: jax.Array) -> jax.Array:
@@ -92,7 +104,8 @@ def manual_axes(x: jax.Array) -> tuple[str, ...]:
 def mean(x: jax.Array, stack: Shape) -> jax.Array:
     """The mean of each whole layer, even inside `shard_map`."""
     total = x.astype(jnp.promote_types(x.dtype if x.dtype.kind == "f" else jnp.float32, jnp.float32))
-    return lax.pmean(total.sum(within(x, stack)) / max(math.prod(x.shape[len(stack) :]), 1), manual_axes(x))
+    axes = tuple(range(len(stack), x.ndim))
+    return lax.pmean(total.sum(axes) / max(math.prod(x.shape[len(stack) :]), 1), manual_axes(x))
 
 
 def on_every_device(function: Callable[..., Tree], *arguments: Any) -> Tree:

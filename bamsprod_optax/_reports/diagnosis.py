@@ -1,5 +1,6 @@
 """Finds the usual reasons why a binary network stops learning. docs/diagnosis.md lists the thresholds."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,9 +15,10 @@ from bamsprod_optax._model.batch_stats import Tally
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network, join, owner
 from bamsprod_optax._optim import masks, metrics, stacks
+from bamsprod_optax._optim.band import WithBandState
 from bamsprod_optax._optim.bop import BopState
 from bamsprod_optax._optim.muon import ScaleByBinaryMuonState
-from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
+from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState
 from bamsprod_optax._quant.packed import is_packed
 from bamsprod_optax._reports.observation import observe, stack_of
 
@@ -113,9 +115,11 @@ def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]
 
 
 def _optimizer_faults(network: Network, opt_state: optax.OptState | None) -> Iterator[Finding]:
-    for state in metrics.states(opt_state, ScaleByBAMSProdState | ScaleByBinaryMuonState | BopState):
-        flags = state.band.binary if isinstance(state, ScaleByBAMSProdState) else state.binary
-        for index, path, _ in _kernels(network, state.mu):
+    states: list[Any] = metrics.band_states(opt_state) + metrics.states(opt_state, ScaleByBinaryMuonState | BopState)
+    for state in states:
+        has_band = isinstance(state, WithBandState)
+        flags, tree = (state.band.binary, state.moments.nu) if has_band else (state.binary, state.mu)
+        for index, path, _ in _kernels(network, tree):
             if not flags[index]:
                 yield Finding(
                     "treated_as_real",
@@ -123,13 +127,29 @@ def _optimizer_faults(network: Network, opt_state: optax.OptState | None) -> Ite
                     "the optimizer treats its kernel as real, so nothing keeps it in [-1, 1]. "
                     "Mark it in `binary=`, or leave that argument out.",
                 )
-            elif not isinstance(state, BopState) and int(flags[index]) != math.prod(stack := stack_of(network, path)):
+            elif has_band and int(flags[index]) != math.prod(stack := stack_of(network, path)):
                 yield Finding(
                     "wrong_stacking",
                     path,
                     f"its kernel holds {math.prod(stack)} layers, but the optimizer takes it for {int(flags[index])}, "
                     f"so some can get steps of the wrong length. Give it {len(stack)} in the optimizer's `stacked=`.",
                 )
+
+
+def _schedule_faults(opt_state: optax.OptState | None) -> Iterator[Finding]:
+    ended = [state.ended[...] for state in metrics.states(opt_state, ScaleByAutoScheduleState)]
+    # `auto_muon` counts its schedule's steps right after its direction's, and stops that count at `total_steps`.
+    counters = metrics.states(opt_state, ScaleByBinaryMuonState | optax.ScaleByScheduleState)
+    for direction, schedule in itertools.pairwise(counters):
+        if isinstance(direction, ScaleByBinaryMuonState) and isinstance(schedule, optax.ScaleByScheduleState):
+            ended.append(direction.step[...] > schedule.count[...])
+    if any(ended):
+        yield Finding(
+            "schedule_ended",
+            "",
+            "its learning rate has fallen to 0, so its last updates changed nothing. To train on, keep the "
+            "optimizer's state and raise `total_steps`, or lengthen the `schedule`.",
+        )
 
 
 def _flips(network: Network, state: metrics.TrackFlipsState) -> Iterator[tuple[str, dict[str, float]]]:
@@ -172,7 +192,7 @@ def diagnose(network: Network, arrays: Arrays, sample: Call | None, opt_state: o
     if broken := _not_finite(network, arrays, seen):
         return Diagnosis(broken)  # NaN spoils every other measurement.
     tracked = [state for state in metrics.states(opt_state, metrics.TrackFlipsState) if state.count[...] >= MIN_STEPS]
-    diagnosis = Diagnosis([*_optimizer_faults(network, opt_state), *_signal_faults(seen)])
+    diagnosis = Diagnosis([*_schedule_faults(opt_state), *_optimizer_faults(network, opt_state), *_signal_faults(seen)])
     diagnosis += [finding for state in tracked for finding in _flip_faults(network, state)]
     diagnosis += _stale_statistics(network, arrays, fresh, examples)
     if not tracked:

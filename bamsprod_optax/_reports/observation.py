@@ -34,7 +34,7 @@ def stack_of(network: Network, path: str) -> stacks.Shape:
 def _checksum(latent: jax.Array, stack: stacks.Shape = ()) -> jax.Array:
     """Tells the layers of a stack apart. Sums of integers do not depend on their order."""
     bits = jax.lax.bitcast_convert_type(latent.astype(jnp.float32), jnp.uint32)
-    return bits.sum(stacks.within(bits, stack), jnp.uint32)
+    return bits.sum(tuple(range(len(stack), bits.ndim)), jnp.uint32)
 
 
 def _layer_with(checksum: int, network: Network, arrays: Arrays, path: str) -> str:
