@@ -1,3 +1,5 @@
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -14,15 +16,31 @@ from tests.helpers import assert_close, assert_equal, normal, signs
 W, X = 0.7 * normal(0, 8, 8), normal(1, 32, 8)
 
 
+def halfway(levels, ramps, scale):
+    return ramps * np.sqrt(np.mean(levels**2) / np.mean(ramps**2)) * scale
+
+
+MEAN, GROUPS = np.abs(W).mean(), np.abs(W).reshape(2, 4, 8).mean(1).repeat(4, 0)
+
+
 @pytest.mark.parametrize(
-    ("quantizer", "soft"), [(bo.ste_sign, W / np.abs(W).mean()), (bo.scaled_sign, W), (bo.ternary, W)]
+    ("quantizer", "soft", "half"),
+    [
+        (bo.ste_sign, W / MEAN, halfway(signs(W), np.clip(W / MEAN, -1, 1), 1)),
+        (bo.scaled_sign, W, halfway(signs(W), np.clip(W / MEAN, -1, 1), MEAN)),
+        (
+            functools.partial(bo.ternary, group_size=4),
+            W,
+            halfway(np.round(W / GROUPS).clip(-1, 1), np.clip(W / GROUPS, -1, 1), GROUPS),
+        ),
+    ],
 )
-def test_values_and_gradient(quantizer, soft):
+def test_values_and_gradient(quantizer, soft, half):
     module, hard = bnn.SoftStart(quantizer), np.asarray(quantizer(W))
     assert_equal(module(W), hard)
-    for hardness, expected in ((0, soft), (0.25, 0.75 * soft + 0.25 * hard), (1.4, hard)):
+    for hardness, expected in ((0, soft), (0.5, half), (0.9999, hard), (1.4, hard)):
         bnn.set_hardness(module, hardness)
-        assert_close(module(W), expected)
+        assert_close(module(W), expected, 1e-4)
         assert_close(*(jax.grad(lambda w, f=f: f(w).sum())(W) for f in (module, quantizer)))
 
 

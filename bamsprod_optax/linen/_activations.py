@@ -74,13 +74,13 @@ def set_sharpness(variables: VariableDict, sharpness: ArrayLike) -> dict[str, An
 class SoftStart(nn.Module, activations.SoftStartModule):
     """A kernel quantizer that `set_hardness` moves from the latent weights, at 0, to `quantizer(w)`, at 1.
 
-    It starts at 1, in the collection `"hardness"`. The gradient is always `quantizer`'s. For an unscaled sign,
-    the soft end is `w / mean(|w|)`.
+    It starts at 1, in the collection `"hardness"`. In between, each of the quantizer's steps is a ramp that narrows.
+    The gradient is always `quantizer`'s. For an unscaled sign, the soft end is `w / mean(|w|)`.
 
     Examples:
         >>> w = jnp.array([0.25, -0.75])
-        >>> print(SoftStart().apply(set_hardness(SoftStart().init(jax.random.key(0), w), 0.5), w))
-        [ 0.75 -1.25]
+        >>> print(SoftStart().apply(set_hardness(SoftStart().init(jax.random.key(0), w), 0.5), w).round(2))
+        [ 0.63 -1.26]
     """
 
     quantizer: Quantizer = ste_sign

@@ -86,13 +86,14 @@ def set_sharpness(model: nnx.Module, sharpness: ArrayLike) -> None:
 class SoftStart(nnx.Module, activations.SoftStartModule):
     """A kernel quantizer that `set_hardness` moves from the latent weights, at 0, to `quantizer(w)`, at 1.
 
-    It starts at 1. The gradient is always `quantizer`'s. For an unscaled sign, the soft end is `w / mean(|w|)`.
+    It starts at 1. In between, each of the quantizer's steps is a ramp that narrows. The gradient is always
+    `quantizer`'s. For an unscaled sign, the soft end is `w / mean(|w|)`.
 
     Examples:
         >>> soft = SoftStart()
         >>> set_hardness(soft, 0.5)
-        >>> print(soft(jnp.array([0.25, -0.75])))
-        [ 0.75 -1.25]
+        >>> print(soft(jnp.array([0.25, -0.75])).round(2))
+        [ 0.63 -1.26]
     """
 
     def __init__(self, quantizer: Quantizer = ste_sign):
@@ -106,7 +107,7 @@ class SoftStart(nnx.Module, activations.SoftStartModule):
 def set_hardness(model: nnx.Module, hardness: ArrayLike) -> None:
     """Sets every `SoftStart` in `model`, inside or outside `jit`, without a recompile. Above 1 counts as 1.
 
-    We use `step / (0.7 * total_steps)`.
+    We use `step / (0.95 * total_steps)`.
     """
     _checks.in_range("hardness", hardness, 0)
     found = [node for _, node in nnx.iter_graph(model) if isinstance(node, SoftStart)]
