@@ -56,7 +56,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add = train.add_argument_group("training").add_argument
     add("--steps", type=_number(int, 1, 2**31), help="default: the recipe's")
     add("--batch-size", type=_number(int, 2), help="over all devices (default: the recipe's)")
-    add("--learning-rate", type=_number(float, 0), help="use `bamsprod` at this rate, not `auto_muon`")
+    add("--learning-rate", type=_number(float, 0), help="use `bamsprod` at this rate, not `auto_bamsprod`")
     add("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
     add("--coordinator", metavar="HOST:PORT", help="process 0's address, to train on several processes")
     add("--processes", type=_number(int, 1), help="how many processes take part")
@@ -85,7 +85,7 @@ def _add_language_flags(train: argparse.ArgumentParser) -> list[str]:
         size("--vocab-size", help="default: 2048"),
         size("--context", help="in tokens (default: 128)"),
         add("--pretrained", metavar="MODEL", help="start and distil from this Llama: a name on the hub, or a folder"),
-        add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="of `auto_muon` (default: 1)"),
+        add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="of `auto_bamsprod` (default: 1)"),
         add("--bfloat16", action="store_true", help="multiply in bfloat16, for a GPU or TPU"),
         add("--remat", action="store_true", help="recompute each block in the backward pass, to save memory"),
         add("--no-gguf", action="store_true", help="allow a model that GGUF cannot hold"),

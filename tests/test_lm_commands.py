@@ -30,9 +30,10 @@ def train(folder, *flags, data=LICENSE):
         run("train", "--recipe", "lm", "--data", data, "--out", folder, "--steps", 40, *flags)
 
 
-def test_stored_run_scores_resumes_and_is_not_mixed_with_another(tmp_path, capsys):
-    folder, text = shutil.copytree(STORED / "run", tmp_path / "run"), STORED / "text.txt"
-    expected, flags = scores((STORED / "scores.txt").read_text()), (*TINY, "--rate-factor", 1)
+@pytest.mark.parametrize("stored", [STORED, FIXTURES / "v7"], ids=lambda folder: folder.name)
+def test_stored_run_scores_resumes_and_is_not_mixed_with_another(stored, tmp_path, capsys):
+    folder, text = shutil.copytree(stored / "run", tmp_path / "run"), stored / "text.txt"
+    expected, flags = scores((stored / "scores.txt").read_text()), (*TINY, "--rate-factor", 1)
     run("evaluate", folder, "--data", text)
     printed = capsys.readouterr()
     assert scores(printed.out)["Test"] == pytest.approx(expected["Half"], rel=2e-3) and "unfinished" in printed.err

@@ -26,10 +26,13 @@ OPTIMIZERS = {
     "stacked": bo.bamsprod(0.3, stacked={"layer": 1}),
     "auto_muon": bo.auto_muon(50),
     "anytime": bo.auto_muon(),
+    "auto_bamsprod": bo.auto_bamsprod(50),
+    "anytime_bamsprod": bo.auto_bamsprod(mu_dtype="bfloat16"),
+    "banded_adam": optax.chain(bo.with_band(optax.scale_by_adam(), 0.3), optax.scale(-0.3)),
 }
 
 pytestmark = pytest.mark.usefixtures("few_devices")
-runs = pytest.mark.parametrize("version", ["v1", "v3", "v4"])
+runs = pytest.mark.parametrize("version", ["v1", "v3", "v4", "v6"])
 
 
 def run_tiny(*arguments):
@@ -42,7 +45,7 @@ def train_tiny(folder):
     run_tiny("train", "--out", folder)
 
 
-@pytest.mark.parametrize("version", ["v1", "v3"])
+@pytest.mark.parametrize("version", ["v1", "v3", "v6"])
 def test_optimizer_state_resumes(version):
     expected = np.load(FIXTURES / version / "expected.npz")
     fresh = {name: (PARAMS, tx.init(PARAMS)) for name, tx in OPTIMIZERS.items() if name in expected}
@@ -93,9 +96,9 @@ def test_a_run_copied_in_part_is_refused(version, tmp_path, files, message):
         train_tiny(folder)
 
 
-@pytest.mark.parametrize("change", [{"recipe": "future"}, {"future": 1}, {"version": 4}])
+@pytest.mark.parametrize("change", [{"recipe": "future"}, {"future": 1}, {"version": 6}])
 def test_a_run_from_a_newer_release_is_refused(tmp_path, change):
     settings = json.loads((FIXTURES / "v4" / "run" / "settings.json").read_bytes())
     (tmp_path / "settings.json").write_text(json.dumps(settings | change))
-    with pytest.raises(SystemExit, match=r"newer release .*('future'|4).* upgrade"):
+    with pytest.raises(SystemExit, match=r"newer release .*('future'|6).* upgrade"):
         run("evaluate", tmp_path)

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from bamsprod_optax import auto_muon, bamsprod, distillation_loss
+from bamsprod_optax import auto_bamsprod, auto_muon, bamsprod, distillation_loss
 from bamsprod_optax.lm._config import Config
 from bamsprod_optax.lm._llama import Llama, outline
 
@@ -24,9 +24,11 @@ class State(NamedTuple):
     opt_state: Any
 
 
-def make_optimizer(steps: int, rate_factor: float, learning_rate: float | None) -> optax.GradientTransformation:
+def make_optimizer(
+    steps: int, rate_factor: float, learning_rate: float | None, muon: bool = False
+) -> optax.GradientTransformation:
     if learning_rate is None:
-        return auto_muon(steps, rate_factor=rate_factor, stacked=STACKED)
+        return (auto_muon if muon else auto_bamsprod)(steps, rate_factor=rate_factor, stacked=STACKED)
     schedule = optax.warmup_cosine_decay_schedule(0, learning_rate, steps // 20, steps)
     return bamsprod(schedule, real_learning_rate=schedule, stacked=STACKED)
 

@@ -43,7 +43,7 @@ def _config(args: argparse.Namespace, pretrained: _sources.Source | None) -> Con
     if args.float and (args.weights or args.group_size):
         raise ValueError("--float has no quantizer, so --weights and --group-size do not apply. Leave them out.")
     if args.rate_factor and args.learning_rate is not None:
-        raise ValueError("--rate-factor is for `auto_muon`, and --learning-rate picks `bamsprod`. Pass only one.")
+        raise ValueError("--rate-factor is for `auto_bamsprod`, and --learning-rate picks `bamsprod`. Pass only one.")
     if pretrained and shape:
         raise ValueError(f"--pretrained sets the model's shape. Leave out --{min(shape).replace('_', '-')}.")
     base = pretrained.config if pretrained else Config(**shape)
@@ -69,7 +69,7 @@ def _settings(args: argparse.Namespace, config: Config, text: str, original: Any
         learning_rate=args.learning_rate,
         seed=args.seed,
         teacher_checksum=zlib.crc32(weights) if weights else None,
-        version=_run.LANGUAGE_VERSION,
+        version=_run.VERSION,
         language=flags | {"rate_factor": args.rate_factor or RATE_FACTOR},
     )
 
@@ -85,7 +85,8 @@ def _fit(run: Trained, settings: Settings, folder: Path, checkpoint: _checkpoint
     """The parameters after the last step."""
     assert settings.language
     config, teacher, mesh, leader = run.config, run.teacher, _steps.all_devices(), jax.process_index() == 0
-    tx = _steps.make_optimizer(settings.steps, settings.language["rate_factor"], settings.learning_rate)
+    rates = settings.language["rate_factor"], settings.learning_rate
+    tx = _steps.make_optimizer(settings.steps, *rates, muon=settings.began_with_auto_muon)
     tokens, watched = (_text.encode(run.tokenizer, part) for part in run.corpus[:2])
     watched, losses, first = watched[:_WATCHED], list[jax.Array](), checkpoint.step if checkpoint else 0
     if checkpoint:

@@ -16,7 +16,7 @@ import numpy as np
 
 from bamsprod_optax.training._recipes import RECIPES
 
-VERSION, LANGUAGE_VERSION = 3, 4  # of a classifier's run, and of a language model's
+VERSION = 5
 _WRITTEN = "checkpoints", "metrics.jsonl", "training.png"
 _LOCK = ".bamsprod.lock"
 
@@ -35,7 +35,7 @@ class Settings:
     data_checksum: int
     steps: int
     batch_size: int
-    learning_rate: float | None  # `bamsprod`'s, or None for `auto_muon`
+    learning_rate: float | None  # `bamsprod`'s, or None for an optimizer that takes none
     seed: int
     model: str | None = None
     in_float: bool = False
@@ -48,8 +48,13 @@ class Settings:
         object.__setattr__(self, "augment", tuple(self.augment))
         if self.recipe not in (["lm"] if self.language else RECIPES):
             raise ValueError(f"there is no recipe {self.recipe!r}")
-        if self.version > (LANGUAGE_VERSION if self.language else VERSION):
+        if self.version > VERSION:
             raise ValueError(f"its version is {self.version}")
+
+    @property
+    def began_with_auto_muon(self) -> bool:
+        """Whether the run's stored optimizer state is `auto_muon`'s, the default before version 5."""
+        return self.learning_rate is None and self.version < 5
 
     @classmethod
     def read(cls, folder: Path) -> "Settings":
@@ -80,7 +85,7 @@ class Settings:
         return None
 
     def agreed_with(self, folder: Path) -> "Settings":
-        """Those of the run in `folder`, if there is one. They must be the same."""
+        """Returns the settings saved in `folder`, if there are any, and raises if they differ."""
         saved = Settings.read(folder) if (folder / "settings.json").exists() else self
         if difference := saved.difference(self):
             raise ValueError(

@@ -24,9 +24,11 @@ REPORTS = 20  # times per run that it logs and saves a checkpoint
 REAL_LEARNING_RATE = 1e-2
 
 
-def make_optimizer(learning_rate: float | None, steps: int, stacked: Any = None) -> optax.GradientTransformation:
+def make_optimizer(
+    learning_rate: float | None, steps: int, stacked: Any = None, muon: bool = False
+) -> optax.GradientTransformation:
     if learning_rate is None:
-        return optax.chain(bo.auto_muon(steps, stacked=stacked), bo.track_flips())
+        return optax.chain((bo.auto_muon if muon else bo.auto_bamsprod)(steps, stacked=stacked), bo.track_flips())
     binary, real = (optax.cosine_decay_schedule(rate, steps) for rate in (learning_rate, REAL_LEARNING_RATE))
     return optax.chain(bo.bamsprod(binary, real_learning_rate=real, stacked=stacked), bo.track_flips())
 
@@ -115,8 +117,8 @@ def _fit(
         rows = training[settings.rows(len(training), step)]
         return inputs[rows].astype(np.float32), labels[rows]
 
-    tx, measure = make_optimizer(settings.learning_rate, settings.steps, _stacked(model)), jax.jit(bo.metrics)
-    graph, state = _loop.start(model, tx)
+    tx = make_optimizer(settings.learning_rate, settings.steps, _stacked(model), settings.began_with_auto_muon)
+    (graph, state), measure = _loop.start(model, tx), jax.jit(bo.metrics)
     if checkpoint:
         state = _loop.State(*_checkpoints.restore(checkpoint, **state._asdict()))
         model = _trained.for_evaluation(graph, state.params, state.stats)

@@ -9,7 +9,7 @@ from unittest import mock
 import jax
 import optax
 
-from bamsprod_optax import _cli, auto_muon, binary_mask
+from bamsprod_optax import _cli, auto_bamsprod, binary_mask
 from bamsprod_optax.lm import _steps
 from benchmarks._machine import describe
 from benchmarks._timing import record
@@ -18,7 +18,7 @@ from benchmarks.lm import _runs, quality
 NAME, RATE, WEIGHT_DECAY = "muon", 0.02, 0.1
 
 
-def make_optimizer(steps: int, rate_factor: float, learning_rate: None) -> optax.GradientTransformation:
+def make_optimizer(steps: int, rate_factor: float, learning_rate: None, muon: bool) -> optax.GradientTransformation:
     """The factor is for the kernels alone. The other parameters keep the first baseline's rule and its best rate."""
     peak, warm = RATE * rate_factor, steps // 20
     phases = optax.linear_schedule(peak / warm, peak, warm), optax.linear_schedule(peak, 0, steps - warm)
@@ -29,7 +29,7 @@ def make_optimizer(steps: int, rate_factor: float, learning_rate: None) -> optax
             jax.tree.map, lambda _: optax.contrib.MuonDimensionNumbers(1, 2)
         ),
     )
-    others = auto_muon(steps, rate_factor=quality.best("float"), stacked=_steps.STACKED)
+    others = auto_bamsprod(steps, rate_factor=quality.best("float"), stacked=_steps.STACKED)
     labels = functools.partial(jax.tree.map, lambda is_kernel: "kernels" if is_kernel else "others")
     return optax.partition({"kernels": kernels, "others": others}, lambda params: labels(binary_mask(params)))
 
