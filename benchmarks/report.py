@@ -10,6 +10,7 @@ from benchmarks._machine import RESULTS
 from benchmarks.lm import tables as lm
 from benchmarks.study import plots, tables
 from benchmarks.study.analysis import Outcomes
+from benchmarks.study.rivals import ADAM, OURS
 from benchmarks.study.run import read
 from benchmarks.study.tables import Table
 from benchmarks.study.tasks import TASKS
@@ -43,31 +44,31 @@ def _time(times: dict[str, float], name: str) -> str:
 
 
 def _speed(cases: dict) -> dict[str, Table]:
-    trees = {name: case for name, case in cases.items() if "BAMSProd" in case}
-    optimizers = list(trees["1M"])
+    trees = {name: case for name, case in cases.items() if OURS in case and ADAM in case}
+    optimizers = list(trees["4M"])
 
-    def against_amsgrad(key: str) -> Table:
-        return [["Parameters", *optimizers, "BAMSProd / AMSGrad"]] + [
+    def against_adam(key: str) -> Table:
+        return [["Parameters", *optimizers, f"{OURS} / Adam"]] + [
             [
                 name,
                 *(f"{float(format(case[tx][key], '.3g')):,g}" if tx in case else "not run" for tx in optimizers),
-                f"{case['BAMSProd'][key] / case['AMSGrad'][key]:.2f}x",
+                f"{case[OURS][key] / case[ADAM][key]:.2f}x",
             ]
             for name, case in trees.items()
-            if key in case["AMSGrad"]
+            if key in case[ADAM]
         ]
 
     memory = [["Parameters", *optimizers]] + [
         [name, *(f"{case[tx]['state_bytes']:.1f} / {case[tx]['peak_bytes']:.1f}" for tx in optimizers)]
         for name, case in trees.items()
-        if "Adam" in case
+        if "ms" in case[ADAM]
     ]
     training = [["Recipe", *cases["mlp"], "binary / float, AMSGrad"]] + [
         [name, *(_time(times, label) for label in times), f"{times['binary'] / times['float, AMSGrad']:.2f}x"]
         for name, times in cases.items()
         if "binary" in times
     ]
-    return dict(step=against_amsgrad("ms"), compile=against_amsgrad("compile_s"), memory=memory, training=training)
+    return dict(step=against_adam("ms"), compile=against_adam("compile_s"), memory=memory, training=training)
 
 
 def _inference(cases: dict) -> dict[str, Table]:
@@ -103,12 +104,12 @@ def _exports(cases: dict) -> dict[str, Table]:
         for batch in (1, 256)
     }
     pairs = ("C", "float32"), ("C", "int8"), ("ONNX", "float32")
-    tables["exports-headline"] = [["Model", *(f"{ours} against {rival}" for ours, rival in pairs)]] + [
+    tables["exports-summary"] = [["Model", *(f"{ours} against {rival}" for ours, rival in pairs)]] + [
         [MODELS[name], *(" / ".join(ratio(times(name, batch), *pair) for batch in (1, 256)) for pair in pairs)]
         for name in cases
     ]
     c, onnx = (" / ".join(ratio(times("bireal", n), ours, "float32, ReLU") for n in (1, 256)) for ours in ("C", "ONNX"))
-    tables["exports-headline"].append(["the same, if the rival has plain ReLUs", c, "", onnx])
+    tables["exports-summary"].append(["the same, if the rival has plain ReLUs", c, "", onnx])
     sizes = (f"{case['onnx_file']:,}" for case in cases.values())
     return tables | {"onnx-size": [["", *map(MODELS.get, cases)], ["Bytes in the .onnx file", *sizes]]}
 
@@ -128,7 +129,7 @@ def _recipes(cases: dict) -> dict[str, Table]:
         for name, run in cases.items()
     ]
     table = [["Recipe", "Data", "Test accuracy", "Time", "Frozen bytes", "Same predictions once frozen"], *rows]
-    return {"recipes": table, "recipes-headline": [row[:5] for row in table]}
+    return {"recipes": table}
 
 
 def _accuracy(cases: dict) -> dict[str, Table]:
@@ -147,7 +148,7 @@ def _accuracy(cases: dict) -> dict[str, Table]:
     ]
     head = ["Recipe", "Weights", "Steps", "Validation", "Test accuracy", "Time", "Frozen bytes"]
     table = [[*head, "Same predictions once frozen"], *rows]
-    return {"accuracy": table, "accuracy-headline": [[*row[:3], row[4], row[6]] for row in table]}
+    return {"accuracy": table}
 
 
 def _data_memory(cases: dict) -> dict[str, Table]:
@@ -166,7 +167,7 @@ def blocks() -> dict[str, str]:
     records = read(RESULTS / "study.jsonl")
     study, steps = _study(records), json.loads((RESULTS / "speed.json").read_text())["cases"]["study"]
     found = {"study-headline": tables.headline(study), "speed-ups": tables.speed_ups(study, steps)}
-    for make in (tables.scores, tables.margins, tables.anytime, tables.strains, tables.soft_start, tables.settings):
+    for make in (tables.scores, tables.margins, tables.anytime, tables.variants, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)

@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import itertools
 import math
+import statistics
 import time
 from pathlib import Path
 
@@ -24,7 +26,7 @@ from benchmarks.study import training
 from benchmarks.study.rivals import ADAM, OURS, RIVALS, clipped
 from benchmarks.study.tasks import TASKS, Task
 
-TREES = {"1M": (4, 500, 500), "10M": (10, 1000, 1000), "100M": (25, 2000, 2000), "500 leaves": (500, 32, 32)}
+TREES = {"4M": (4, 1000, 1000)}
 
 
 def _step(tx, clip=False):
@@ -36,19 +38,12 @@ def _step(tx, clip=False):
     return tx.init, step
 
 
-def _copy(params, state, grads):
-    """Reads five arrays and writes four in place, as AMSGrad must, with next to no arithmetic."""
-    params, *state = (jax.tree.map(jnp.add, tree, grads) for tree in (params, *state))
-    return params, state
-
-
 OPTIMIZERS = {
-    "BAMSProd": _step(bo.bamsprod(0.01)),
-    "BAMSProd, bfloat16 moment": _step(bo.bamsprod(0.01, mu_dtype=jnp.bfloat16)),
-    "auto_muon": _step(bo.auto_muon(10_000)),
+    OURS: _step(bo.auto_bamsprod(10_000)),
+    "the same, bfloat16 momentum": _step(bo.auto_bamsprod(10_000, mu_dtype=jnp.bfloat16)),
+    "bamsprod": _step(bo.bamsprod(0.01)),
     "AMSGrad": _step(optax.amsgrad(0.01), clip=True),
     "Adam": _step(optax.adam(0.01)),
-    "copy": (lambda params: [optax.tree.zeros_like(params) for _ in range(3)], _copy),
 }
 
 
@@ -71,19 +66,20 @@ def optimizer_step(leaves: int, *shape: int) -> dict:
         }
         steppers[name] = stepper(compiled, (params, state), grads)
     # Each round holds one refresh of the band.
-    times = milliseconds(steppers, REFRESH_PERIOD, rounds=3 if size > 2e7 else 15)
+    times = milliseconds(steppers, REFRESH_PERIOD, rounds=3)
     return {name: results[name] | {"ms": times[name]} for name in results}
 
 
 def compile_seconds(leaves: int) -> dict:
     params = {f"layer{index}": {"binary_kernel": jax.ShapeDtypeStruct((32, 32), "float32")} for index in range(leaves)}
-    results = {}
-    for name in ("BAMSProd", "AMSGrad"):
+    seconds = {OURS: [], ADAM: []}
+    for name in 3 * list(seconds):
+        jax.clear_caches()
         init, step = OPTIMIZERS[name]
         state, start = jax.eval_shape(init, params), time.perf_counter()
         jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params).compile()
-        results[name] = {"compile_s": round(time.perf_counter() - start, 3)}
-    return results
+        seconds[name].append(time.perf_counter() - start)
+    return {name: {"compile_s": round(statistics.median(times), 3)} for name, times in seconds.items()}
 
 
 @jax.custom_jvp
@@ -109,7 +105,7 @@ def training_step(name: str) -> dict:
     model, steppers = recipe.build((28, 28, 1), 10, nnx.Rngs(0)), {}
     for label, variant, tx in (
         ("binary", nnx.clone(model), bo.bamsprod(0.01)),
-        ("binary, auto_muon", nnx.clone(model), bo.auto_muon(10_000)),
+        ("binary, auto_bamsprod", nnx.clone(model), bo.auto_bamsprod(10_000)),
         ("binary, Adam", nnx.clone(model), clipped(optax.adam(0.01))),
         ("binary, int8 dense layers", _with_int8(model), bo.bamsprod(0.01)),
         ("float, AMSGrad", as_float(model), optax.amsgrad(1e-3)),
@@ -118,17 +114,23 @@ def training_step(name: str) -> dict:
         graph, params, stats = nnx.split(variant, nnx.Param, ...)
         carry = jax.tree.map(jnp.copy, (params, stats, tx.init(params)))
         steppers[label] = stepper(make_step(graph, tx), carry, images, labels)
-    return milliseconds(steppers, 4, rounds=100)  # Short turns, since a shared CPU's speed drifts within seconds.
+    return milliseconds(steppers, 2, rounds=10)  # Short turns, since a shared CPU's speed drifts within seconds.
 
 
 def study_step(task: Task) -> dict:
-    (inputs, labels), steppers = task.data()[0], {}
+    """The steps take new batches in turn. On one batch the gradients would vanish."""
+    steppers = {}
     for name in (ADAM, OURS):
-        init, step = training.compiled(task, RIVALS[name], 10_000)
-        params, settings = training.first_params(task, 0), jax.tree.map(jnp.float32, RIVALS[name].start)
-        batch = jax.device_put((np.int32(0), inputs[: task.batch], labels[: task.batch]))
-        steppers[name] = stepper(step, (params, init(params, settings)), settings, *batch)
-    return milliseconds(steppers, 10, rounds=100)
+        init, step = training.compiled(task, RIVALS[name])
+        params = training.first_params(task._replace(pretraining=0), 0)
+        options = jax.tree.map(jnp.float32, RIVALS[name].start), jnp.int32(10_000)
+        batches = itertools.cycle(jax.device_put(list(training.batches(task, 100, seed=0))))
+
+        def on_next_batch(params, state, step=step, options=options, batches=batches):
+            return step(params, state, *options, np.int32(0), *next(batches))
+
+        steppers[name] = stepper(on_next_batch, (params, init(params, *options)))
+    return milliseconds(steppers, 10, rounds=12)
 
 
 if __name__ == "__main__":
@@ -136,7 +138,7 @@ if __name__ == "__main__":
     parser.add_argument("--results", type=Path, default=RESULTS / "speed.json")
     path = parser.parse_args().results
     jax.jit(lambda x: x + 1)(0)  # The first compilation also starts the compiler.
-    cases = {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
-    cases["2,000 leaves"] = functools.partial(compile_seconds, 2000)
-    cases |= {name: functools.partial(training_step, name) for name in ("mlp", "conv")}
-    record(path, describe(), cases | {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}})
+    cases = {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}}
+    cases |= {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
+    cases["500 leaves"] = functools.partial(compile_seconds, 500)
+    record(path, describe(), cases | {"mlp": functools.partial(training_step, "mlp")})

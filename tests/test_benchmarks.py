@@ -1,11 +1,13 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from benchmarks import report
 from benchmarks.study import analysis, run
-from benchmarks.study.rivals import ADAM, OURS, START
+from benchmarks.study.rivals import ADAM, BANDED, OURS, RIVALS, START
 from benchmarks.study.tasks import TASKS
-from tests.helpers import normal
+from tests.helpers import assert_close, final, normal, problem
 
 
 def test_the_published_tables_come_from_the_raw_results():
@@ -16,16 +18,24 @@ def test_the_published_tables_come_from_the_raw_results():
         assert report.filled(text, blocks) == text
 
 
+def test_the_banded_rival_differs_from_ours_only_by_its_band():
+    params, grads = problem()
+    with mock.patch("bamsprod_optax.with_band", lambda direction, *_, **__: direction):
+        without_band = RIVALS[BANDED].build(40, None)
+    assert_close(final(without_band, params, grads), final(RIVALS[OURS].build(40, None), params, grads))
+
+
 def test_statistics_by_hand():
     assert analysis.interval(np.array([1.0, 2.0, 3.0])) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
-    losses = {(ADAM, 1000): [2, 3], (OURS, 1000): [1, 1], (OURS, 769): [3, 1.5], (OURS, 500): [3, 3]}
+    losses = {(ADAM, 1000): [2, 3], (OURS, 1000): [1, 1], (OURS, 250): [3, 3]}
     records = [
         dict(task="t", optimizer=name, steps=steps, variant="plain", seed=seed, loss=[0, *values][seed])
         for (name, steps), values in losses.items()
         for seed in (2, 0, 1)
     ]
     found = analysis.Outcomes(records, "t", TASKS["1-bit LM"])
-    assert found.gain((OURS, 1000), (ADAM, 1000)).tolist() == [1, 2] and found.speed_up(1000) == 1.3
+    assert found.gain((OURS, 1000), (ADAM, 1000)).tolist() == [1, 2]
+    assert found.speed_up(1000) == pytest.approx(4**0.75)  # Adam's 2.5 lies a quarter of the way from 3 to 1.
 
 
 @pytest.mark.parametrize(("trials", "rate", "b1"), [(3, 0.04, 0.8), (30, 0.08, 0.5)])
@@ -44,8 +54,9 @@ def test_the_search_climbs_within_its_budget(trials, rate, b1):
 def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     images = normal(0, 96, 28, 28, 1)
     examples = images, (images.sum((1, 2, 3)) > 0).astype(np.int32)
-    task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(20,), batch=48, sample=96, held_out=True)
+    task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(20,), batch=48, sample=96, soft_start=False)
     monkeypatch.setattr(run, "SEEDS", 2)
+    monkeypatch.setattr(run, "RIVALS", {name: rival._replace(seeds=2) for name, rival in run.RIVALS.items()})
     run.run(path := tmp_path / "study.jsonl", {"tiny": task}, [ADAM, OURS])
     whole = run.read(path)
     path.write_text(path.read_text()[:-20])

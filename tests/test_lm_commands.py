@@ -140,6 +140,6 @@ def test_a_run_is_refused_where_it_does_not_fit(tmp_path, monkeypatch, arguments
 
 def test_a_newer_run_is_refused(tmp_path):
     settings = json.loads((STORED / "run" / "settings.json").read_bytes())
-    (tmp_path / "settings.json").write_text(json.dumps(settings | {"version": 5}))
+    (tmp_path / "settings.json").write_text(json.dumps(settings | {"version": 6}))
     with pytest.raises(SystemExit, match="newer release"):
         run("generate", tmp_path)

@@ -147,7 +147,7 @@ def test_eight_devices_with_remat_train_as_one_does_without():
     ours, theirs = (np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(x.params)]) for x in (eight, one))
     assert np.mean(np.abs(ours - theirs) < 2e-4) > 0.99  # Rounding can move an 8-bit level.
     matrices = [leaf for leaf in jax.tree.leaves(eight) if leaf.ndim > 1]
-    assert len(matrices) == 3 * 11 and all(8 * leaf.addressable_data(0).size == leaf.size for leaf in matrices)
+    assert len(matrices) == 4 * 11 and all(8 * leaf.addressable_data(0).size == leaf.size for leaf in matrices)
 
 
 def test_two_billion_parameters_lower_for_tpu():

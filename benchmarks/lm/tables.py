@@ -29,7 +29,7 @@ def quality(cases: dict) -> dict[str, Table]:
         ]
         for weights, name in NAMES.items()
     ]
-    return {"lm-quality": table, "lm-headline": [row[:4] for row in table]}
+    return {"lm-quality": table}
 
 
 def pretrained(cases: dict) -> dict[str, Table]:

@@ -6,7 +6,6 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.study.rivals import ADAM, OURS, Settings
-from benchmarks.study.run import SPEED_UPS
 from benchmarks.study.tasks import Task
 from benchmarks.study.training import PLAIN
 
@@ -25,21 +24,28 @@ class Outcomes:
             self.runs[run["optimizer"], run["steps"], run["variant"]].append(run)
         self.runs = dict(self.runs)
 
-    def scores(self, optimizer: str, steps: int, variant: str = PLAIN, score: str | None = None) -> np.ndarray:
-        return np.array([run[score or self.task.score] for run in self.runs[optimizer, steps, variant]])
+    def lengths(self, optimizer: str) -> list[int]:
+        return sorted(steps for name, steps, variant in self.runs if (name, variant) == (optimizer, PLAIN))
+
+    def scores(self, optimizer: str, steps: int, variant: str = PLAIN) -> np.ndarray:
+        return np.array([run[self.task.score] for run in self.runs[optimizer, steps, variant]])
 
     def settings(self, optimizer: str, steps: int) -> Settings:
         return self.runs[optimizer, steps, PLAIN][0]["settings"]
 
     def gain(self, run: tuple, over: tuple) -> np.ndarray:
         """Positive where `run` is the better. A seed fixes the first weights and the data's order, so runs pair up."""
-        return self.task.sign * (self.scores(*run) - self.scores(*over))
+        pairs = zip(self.scores(*run), self.scores(*over), strict=False)  # One may have fewer seeds.
+        return self.task.sign * np.array([first - second for first, second in pairs])
 
     def speed_up(self, steps: int) -> float | None:
-        """The most by which our run was shortened and still had Adam's mean score, as had every longer one."""
-        found = None
-        for factor in (1, *SPEED_UPS):
-            if self.gain((OURS, round(steps / factor)), (ADAM, steps)).mean() < 0:
-                break
-            found = factor
-        return found
+        """Adam's steps over those in which ours first has Adam's mean score, or `None` if none of our runs has it.
+
+        Scores are interpolated against the logarithm of the length. If even our shortest run has it, that counts.
+        """
+        lengths = self.lengths(OURS)
+        gains = [self.gain((OURS, length), (ADAM, steps)).mean() for length in lengths]
+        if (first := next((index for index, gain in enumerate(gains) if gain >= 0), None)) is None:
+            return None
+        around = slice(max(first - 1, 0), first + 1)
+        return steps / float(np.exp(np.interp(0, gains[around], np.log(lengths[around]))))

@@ -7,23 +7,22 @@ from matplotlib.figure import Figure
 from benchmarks.study.analysis import Outcomes, interval
 from benchmarks.study.rivals import ADAM, OURS
 from benchmarks.study.tables import label
-from benchmarks.study.training import PLAIN
 
 STYLES = {
     OURS: dict(color="C3", marker="o", linewidth=2.2, zorder=3),
     ADAM: dict(color="C0", marker="s"),
     "Muon": dict(color="C2", marker="^", linestyle="--"),
-    "bamsprod": dict(color="C1", marker="v", linestyle="--"),
     "Prodigy": dict(color="C4", marker="D", linestyle=":"),
-    "schedule-free AdamW": dict(color="C7", marker="x", linestyle=":"),
 }
 
 
 def scores(study: list[Outcomes], path: Path) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
-    for axes, found in zip(figure.subplots(2, 3, sharex=True).T.flat, study, strict=False):
+    figure = Figure(figsize=(11, 7), layout="constrained")
+    *panels, spare = figure.subplots(3, 4).flat
+    for axes, found in zip(panels, study, strict=True):
         for name, style in STYLES.items():
-            steps = sorted(steps for optimizer, steps, variant in found.runs if (optimizer, variant) == (name, PLAIN))
+            if not (steps := found.lengths(name)):
+                continue
             means, halves = zip(*(interval(found.scores(name, count)) for count in steps), strict=True)
             axes.errorbar(steps, means, halves, label=label(name), markersize=4, **style)
         axes.set(title=found.name + " (held out)" * found.task.held_out, xscale="log")
@@ -32,5 +31,6 @@ def scores(study: list[Outcomes], path: Path) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.supxlabel("steps; each point is the end of its own runs", fontsize="medium")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    spare.axis("off")
+    spare.legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
     figure.savefig(path, dpi=90)

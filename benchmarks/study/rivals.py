@@ -10,6 +10,7 @@ import optax
 from optax import contrib
 
 import bamsprod_optax as bo
+from benchmarks.study.tasks import Task
 
 Settings = dict[str, float]
 Transformation = optax.GradientTransformation
@@ -86,24 +87,56 @@ def _bamsprod(steps: int, stacked: Any, rate: float, real_rate: float, b1: float
     return bo.bamsprod(cosine(rate, warm_up, steps), b1, stacked=stacked, **options)
 
 
+def _banded(steps: int, stacked: Any):
+    """`auto_bamsprod` with the band on its direction. The band is told 0.02, a typical binary layer's rate."""
+    direction = bo.scale_by_running_max(0.8, 0.99, nesterov=True, nu_dtype=jnp.bfloat16)
+    return optax.chain(
+        bo.normalize_gradients(stacked=stacked),
+        bo.with_band(direction, 0.02, stacked=stacked),
+        bo.orthogonalize(0.5, max_burst=1.4, stacked=stacked),
+        bo.scale_by_auto_schedule(steps),
+        bo.scale_by_layer_rates(binary_rate=0.14, kernel_rate=3.0, vector_rate=0.04, stacked=stacked),
+    )
+
+
+def _ours(**options: Any) -> Callable[..., Transformation]:
+    return lambda steps, stacked: bo.auto_bamsprod(steps, stacked=stacked, **options)
+
+
+SEEDS, FEW_SEEDS = 5, 3
+
+
 class Rival(NamedTuple):
     build: Callable[..., Transformation]  # of the steps, the task's `stacked` and the settings
-    trials: tuple[int, int] = (0, 0)  # at the short budget, and then at the long one
+    trials: tuple[int, ...] = (0, 0)  # at the short budget, and then at the long one if it runs that
     start: Settings = {}
     result: Callable[[optax.OptState, optax.Params], optax.Params] = lambda state, params: params
+    seeds: int = SEEDS
+    runs_on: Callable[[Task], bool] = lambda task: True
 
 
-OURS, ANYTIME, ADAM = "auto_muon", "auto_muon, no horizon", "Adam"
+def _has_two_budgets(task: Task) -> bool:
+    return len(task.budgets) > 1
+
+
+OURS, ADAM, AUTO_MUON = "auto_bamsprod", "Adam", "auto_muon"
+ANYTIME, LEAN, BANDED, GENTLE = "no total_steps", "bfloat16 momentum", "with the band", "rate_factor=0.05"
 RIVALS = {
     ADAM: Rival(_adam, (14, 8), START),
-    "Muon": Rival(_muon, (9, 3), START | {"rate": 0.04}),
-    "bamsprod": Rival(_bamsprod, (9, 3), START),
+    OURS: Rival(_ours()),
+    AUTO_MUON: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked), (0,), seeds=FEW_SEEDS),
+    "Muon": Rival(_muon, (9, 3), START | {"rate": 0.04}, runs_on=_has_two_budgets),
+    "bamsprod": Rival(_bamsprod, (9, 3), START, runs_on=_has_two_budgets),
     "schedule-free AdamW": Rival(
-        _schedule_free, result=lambda state, params: contrib.schedule_free_eval_params(state[0], params)
+        _schedule_free,
+        result=lambda state, params: contrib.schedule_free_eval_params(state[0], params),
+        runs_on=_has_two_budgets,
     ),
-    "Prodigy": Rival(lambda steps, _: clipped(contrib.prodigy(cosine(1.0, 0.05, steps)))),
-    OURS: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked)),
+    "Prodigy": Rival(lambda steps, _: clipped(contrib.prodigy(cosine(1.0, 0.05, steps))), runs_on=_has_two_budgets),
+    GENTLE: Rival(_ours(rate_factor=0.05), runs_on=lambda task: task.pretraining > 0),
     ANYTIME: Rival(
-        lambda _, stacked: bo.auto_muon(stacked=stacked), result=lambda state, params: bo.averaged_params(state, params)
+        lambda _, stacked: bo.auto_bamsprod(stacked=stacked), (0,), result=bo.averaged_params, seeds=FEW_SEEDS
     ),
+    LEAN: Rival(_ours(mu_dtype=jnp.bfloat16), (0,), seeds=FEW_SEEDS, runs_on=lambda task: task.ablations),
+    BANDED: Rival(_banded, (0,), seeds=FEW_SEEDS, runs_on=lambda task: task.ablations),
 }

@@ -10,13 +10,21 @@ import numpy as np
 
 from benchmarks._machine import describe
 from benchmarks.study import training
-from benchmarks.study.rivals import ADAM, EMBEDDING_LADDERS, LADDERS, OURS, RIVALS, Settings, leaf_kinds
+from benchmarks.study.rivals import (
+    ADAM,
+    EMBEDDING_LADDERS,
+    FEW_SEEDS,
+    LADDERS,
+    OURS,
+    RIVALS,
+    SEEDS,
+    Settings,
+    leaf_kinds,
+)
 from benchmarks.study.tasks import Task
-from benchmarks.study.training import PLAIN, SOFT, STRAINS, VARIANTS
+from benchmarks.study.training import PLAIN, SOFT
 
-SEEDS, STRAIN_SEEDS, STRAIN_TRIALS = 5, 3, 7
 EMBEDDING_TRIALS = 9, 4  # at the short budget, and then at the long one
-SPEED_UPS = 1.3, 2
 
 
 def read(path: Path) -> list[dict]:
@@ -59,14 +67,14 @@ class Study:
         if record is None:
             if {"machine": describe()} not in self.records:
                 self.save({"machine": describe()})
-            run = RIVALS[optimizer], steps, VARIANTS[variant], settings, seed, self.compiled
+            run = RIVALS[optimizer], steps, variant, settings, seed, self.compiled
             record = self.save(key | training.train(self.task, *run))
         return self.task.sign * record[self.task.score]
 
-    def tune(self, optimizer: str, steps: int, variant: str, start: Settings, trials: int) -> Settings:
+    def tune(self, optimizer: str, steps: int, start: Settings, trials: int) -> Settings:
         if not start:
             return start
-        return search(lambda settings: self.merit(optimizer, steps, variant, settings, 0), start, trials)
+        return search(lambda settings: self.merit(optimizer, steps, PLAIN, settings, 0), start, trials)
 
     def test(self, optimizer: str, steps: int, variant: str, settings: Settings, seeds: int) -> float:
         return float(np.mean([self.merit(optimizer, steps, variant, settings, seed + 1) for seed in range(seeds)]))
@@ -83,27 +91,35 @@ class Study:
     def compare(self, optimizer: str) -> dict[int, tuple[Settings, float]]:
         """By budget, the tuned settings and their result. The long budget's search starts from the short one's end."""
         found, settings, best = {}, RIVALS[optimizer].start, {}
-        has_embeddings = "embedding_rate" in jax.tree.leaves(leaf_kinds(training.first_params(self.task, 0)))
+        kinds = jax.tree.leaves(leaf_kinds(training.first_params(self.task._replace(pretraining=0), 0)))
+        has_embeddings = "embedding_rate" in kinds
         for steps, trials, more in zip(self.task.budgets, RIVALS[optimizer].trials, EMBEDDING_TRIALS, strict=False):
-            settings = self.tune(optimizer, steps, PLAIN, settings, trials)
+            settings = self.tune(optimizer, steps, settings, trials)
             best = (
                 self.tune_embeddings(steps, settings, best, more) if optimizer == ADAM and has_embeddings else settings
             )
-            found[steps] = best, self.test(optimizer, steps, PLAIN, best, SEEDS)
+            found[steps] = best, self.test(optimizer, steps, PLAIN, best, RIVALS[optimizer].seeds)
         return found
 
-    def run(self, optimizer: str) -> None:
+    def other_lengths(self) -> None:
+        """Runs ours at half of each of Adam's budgets, and at twice the last if that was the only one and too few."""
+        for steps, (_, goal) in self.compare(ADAM).items():
+            self.test(OURS, steps // 2, PLAIN, {}, SEEDS)
+            if len(self.task.budgets) == 1 and self.test(OURS, steps, PLAIN, {}, SEEDS) < goal:
+                self.test(OURS, 2 * steps, PLAIN, {}, SEEDS)
+
+    def soft_start(self, optimizer: str) -> None:
         short = self.task.budgets[0]
-        settings, _ = self.compare(optimizer)[short]
-        if (settings or optimizer == OURS) and not self.task.held_out:
-            self.test(optimizer, short, SOFT, settings, SEEDS)
-        for variant in STRAINS if optimizer in (ADAM, OURS) and not self.task.held_out else ():
-            retuned = self.tune(optimizer, short, variant, settings, STRAIN_TRIALS)
-            self.test(optimizer, short, variant, retuned, STRAIN_SEEDS)
-        for steps, (_, goal) in self.compare(ADAM).items() if optimizer == OURS else ():
-            for factor in SPEED_UPS:
-                if self.test(OURS, round(steps / factor), PLAIN, {}, SEEDS) < goal:
-                    break
+        self.test(optimizer, short, SOFT, self.compare(optimizer)[short][0], FEW_SEEDS)
+
+    def run(self, optimizer: str) -> None:
+        if not RIVALS[optimizer].runs_on(self.task):
+            return
+        self.compare(optimizer)
+        if optimizer == OURS:
+            self.other_lengths()
+        if optimizer in (OURS, ADAM) and self.task.soft_start:
+            self.soft_start(optimizer)
 
 
 def run(path: Path, tasks: dict[str, Task], optimizers: Iterable[str] = RIVALS) -> None:

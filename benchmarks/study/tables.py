@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from benchmarks.study.analysis import Outcomes, interval
-from benchmarks.study.rivals import ADAM, ANYTIME, LADDERS, OURS, RIVALS
-from benchmarks.study.training import PLAIN, SOFT, STRAINS
+from benchmarks.study.rivals import ADAM, ANYTIME, AUTO_MUON, BANDED, GENTLE, LADDERS, LEAN, OURS, RIVALS
+from benchmarks.study.training import PLAIN, SOFT
 
 Table = list[list[str]]
 TUNED = [name for name, rival in RIVALS.items() if rival.start]
-UNTUNED = [name for name in RIVALS if name not in (*TUNED, OURS, ANYTIME)]
+OTHERS = [*TUNED, AUTO_MUON, "schedule-free AdamW", "Prodigy"]
 
 
 def label(optimizer: str) -> str:
@@ -27,83 +27,86 @@ def _margin(values: np.ndarray, score: str) -> str:
     return f"**{_mean(values, score, '+')}**" if abs(mean) > half else _mean(values, score, "+")
 
 
-def _table(study: Iterable[Outcomes], head: Iterable[str], cells: Callable, budgets: int = 2) -> Table:
-    def title(found: Outcomes) -> str:
-        return f"{found.name}{' (held out)' * found.task.held_out}, {found.task.score}"
+def _title(found: Outcomes) -> str:
+    return f"{found.name}{' (held out)' * found.task.held_out}, {found.task.score}"
 
-    rows = [[title(one), f"{steps:,}", *cells(one, steps)] for one in study for steps in one.task.budgets[:budgets]]
+
+def _table(study: Iterable[Outcomes], head: Iterable[str], cells: Callable, budgets: int = 2) -> Table:
+    rows = [[_title(one), f"{steps:,}", *cells(one, steps)] for one in study for steps in one.task.budgets[:budgets]]
     return [["Task", "Steps", *head], *rows]
 
 
-def _speed_up(found: Outcomes, steps: int) -> str:
-    return f"{factor:g}x" if (factor := found.speed_up(steps)) else "behind"
+def _gain(found: Outcomes, run: tuple, over: tuple) -> str:
+    """The margin of one run over another, or nothing if either was not made."""
+    made = all((*key, PLAIN)[:3] in found.runs for key in (run, over))
+    return _margin(found.gain(run, over), found.task.score) if made else ""
+
+
+def _score(found: Outcomes, optimizer: str, steps: int) -> str:
+    return _mean(found.scores(optimizer, steps), found.task.score) if steps in found.lengths(optimizer) else ""
 
 
 def headline(study: list[Outcomes]) -> Table:
-    def cells(found: Outcomes, steps: int) -> list[str]:
-        digits = 3 if found.task.score == "loss" else 1
-        means = [f"{found.scores(name, steps).mean():.{digits}f}" for name in (OURS, ADAM, "Muon", *UNTUNED)]
-        return [*means, _margin(found.gain((OURS, steps), (ADAM, steps)), found.task.score)]
+    def row(found: Outcomes) -> list[str]:
+        digits, short = 3 if found.task.score == "loss" else 1, found.task.budgets[0]
+        means = [f"{found.scores(name, short).mean():.{digits}f}" for name in (OURS, ADAM)]
+        return [_title(found), *means, *(_gain(found, (OURS, steps), (ADAM, steps)) for steps in (1000, 4000))]
 
-    return _table(study, [OURS, *map(label, (ADAM, "Muon", *UNTUNED)), "Margin over Adam"], cells)
+    return [["Task, at 1,000 steps", OURS, label(ADAM), "Margin", "Margin at 4,000 steps"], *map(row, study)]
 
 
 def scores(study: list[Outcomes]) -> Table:
-    names = OURS, *TUNED, *UNTUNED
-    return _table(study, map(label, names), lambda f, steps: [_mean(f.scores(n, steps), f.task.score) for n in names])
+    names = OURS, *OTHERS
+    return _table(study, map(label, names), lambda found, steps: [_score(found, name, steps) for name in names])
 
 
 def margins(study: list[Outcomes]) -> Table:
-    def cells(found: Outcomes, steps: int) -> list[str]:
-        return [_margin(found.gain((OURS, steps), (name, steps)), found.task.score) for name in TUNED + UNTUNED]
-
-    return _table(study, map(label, TUNED + UNTUNED), cells)
+    return _table(study, map(label, OTHERS), lambda f, steps: [_gain(f, (OURS, steps), (n, steps)) for n in OTHERS])
 
 
 def speed_ups(study: list[Outcomes], milliseconds: dict[str, dict[str, float]]) -> Table:
+    reached = []
+
     def cells(found: Outcomes, steps: int) -> list[str]:
         times, factor = milliseconds[found.name], found.speed_up(steps)
-        cost = times[OURS] / times[ADAM]
-        in_time = f"{factor / cost:.2f}x" if factor else "behind"
-        return [_speed_up(found, steps), f"{times[ADAM]:.2f}", f"{times[OURS]:.2f}", f"{cost:.2f}x", in_time]
+        cost, ratios = times[OURS] / times[ADAM], ["not reached"] * 2
+        if factor:
+            reached.append((factor, factor / cost))
+            is_bound = np.isclose(factor, steps / found.lengths(OURS)[0])
+            ratios = [f"{'at least ' * bool(is_bound)}{ratio:.2f}x" for ratio in reached[-1]]
+        return [ratios[0], f"{times[ADAM]:.2f}", f"{times[OURS]:.2f}", f"{cost:.2f}x", ratios[1]]
 
     head = "Speed-up in steps", "Adam's step, ms", "Our step, ms", "Cost of a step", "Speed-up in time"
-    return _table(study, head, cells)
-
-
-def _points(found: Outcomes, optimizer: str, steps: int, variant: str) -> str:
-    ours, adam = (found.scores(name, steps, variant, "accuracy") for name in (optimizer, ADAM))
-    return _margin(ours - adam, "accuracy")
+    table = _table(study, head, cells)
+    in_steps, in_time = (f"{ratio:.2f}x" for ratio in np.exp(np.log(reached).mean(0)))
+    return [*table, [f"Geometric mean of the {len(reached)} reached", "", in_steps, "", "", "", in_time]]
 
 
 def anytime(study: list[Outcomes]) -> Table:
     def cells(found: Outcomes, steps: int) -> list[str]:
-        margins = [_margin(found.gain((ANYTIME, steps), (name, steps)), found.task.score) for name in (OURS, ADAM)]
-        return [_mean(found.scores(ANYTIME, steps), found.task.score), *margins, _points(found, ANYTIME, steps, PLAIN)]
+        return [_score(found, ANYTIME, steps), *(_gain(found, (ANYTIME, steps), (n, steps)) for n in (OURS, ADAM))]
 
-    return _table(study, ["Score", "Margin over a known horizon", "Over tuned Adam", "In points of accuracy"], cells)
+    return _table(study, ["Score", "Margin over a known length", "Over tuned Adam"], cells, 1)
 
 
-def strains(study: list[Outcomes]) -> Table:
-    def cell(found: Outcomes, steps: int, variant: str) -> str:
-        margin = _margin(found.gain((OURS, steps, variant), (ADAM, steps, variant)), found.task.score)
-        return f"{margin} ({_points(found, OURS, steps, variant)} points)" if found.task.score == "loss" else margin
-
-    tasks = [found for found in study if not found.task.held_out]
-    return _table(tasks, STRAINS, lambda found, steps: [cell(found, steps, variant) for variant in STRAINS], 1)
+def variants(study: list[Outcomes]) -> Table:
+    names = LEAN, BANDED, GENTLE
+    tasks = [found for found in study if any(map(found.lengths, names))]
+    return _table(tasks, names, lambda found, steps: [_gain(found, (n, steps), (OURS, steps)) for n in names], 1)
 
 
 def soft_start(study: list[Outcomes]) -> Table:
     def cells(found: Outcomes, steps: int) -> list[str]:
-        pairs = [((name, steps, SOFT), (name, steps)) for name in (OURS, *TUNED)]
-        return [_margin(found.gain(*p), found.task.score) for p in (*pairs, ((OURS, steps, SOFT), (ADAM, steps, SOFT)))]
+        pairs = [((name, steps, SOFT), (name, steps)) for name in (OURS, ADAM)]
+        return [_gain(found, *pair) for pair in (*pairs, ((OURS, steps, SOFT), (ADAM, steps, SOFT)))]
 
-    tasks = [found for found in study if not found.task.held_out]
-    return _table(tasks, [OURS, *map(label, TUNED), f"{OURS} over Adam, both soft"], cells, 1)
+    tasks = [found for found in study if found.task.soft_start]
+    return _table(tasks, [OURS, label(ADAM), f"{OURS} over Adam, both soft"], cells, 1)
 
 
 def settings(study: list[Outcomes]) -> Table:
-    def cells(found: Outcomes, steps: int) -> list[str]:
-        return [", ".join(f"{found.settings(name, steps)[key]:g}" for key in LADDERS) for name in TUNED]
+    def cell(found: Outcomes, optimizer: str, steps: int) -> str:
+        tuned = found.settings(optimizer, steps) if steps in found.lengths(optimizer) else {}
+        return ", ".join(f"{tuned[key]:g}" for key in (*LADDERS, "embedding_rate") if key in tuned)
 
-    return _table(study, TUNED, cells)
+    return _table(study, TUNED, lambda found, steps: [cell(found, name, steps) for name in TUNED])

@@ -76,6 +76,8 @@ class Task(NamedTuple):
     stacked: dict[str, int] | None = None
     loss: Callable[[jax.Array, jax.Array], jax.Array] = optax.softmax_cross_entropy_with_integer_labels
     pretraining: int = 0  # steps that the model first takes with float weights
+    soft_start: bool = False  # whether it is also run with `SoftStart`
+    ablations: bool = False  # whether it is also run with variants of our rule
 
     @property
     def sign(self) -> int:
@@ -86,14 +88,16 @@ class Task(NamedTuple):
 _TERNARY_LM = functools.partial(models.Transformer, models.TernaryBlock)
 _held_out = functools.partial(Task, held_out=True, budgets=(1000,))
 TASKS = {
-    "MLP": Task(models.MLP, fashion, 100, "accuracy", 5000),
-    "conv": Task(models.ConvNet, fashion, 32, "accuracy", 2000),
-    "1-bit LM": Task(functools.partial(models.Transformer, models.SignBlock), bible, 8, "loss"),
-    "ternary LM": Task(_TERNARY_LM, bible, 8, "loss"),
+    "MLP": Task(models.MLP, fashion, 100, "accuracy", 5000, soft_start=True, ablations=True),
+    "conv": Task(models.ConvNet, fashion, 32, "accuracy", 2000, soft_start=True),
+    "1-bit LM": Task(
+        functools.partial(models.Transformer, models.SignBlock), bible, 8, "loss", soft_start=True, ablations=True
+    ),
+    "ternary LM": Task(_TERNARY_LM, bible, 8, "loss", soft_start=True),
     "mixer": Task(models.Mixer, fashion, 32, "accuracy", stacked={"stack": 1}),
-    "GRU": Task(models.GRU, bible, 16, "loss"),
+    "GRU": Task(models.GRU, bible, 16, "loss", soft_start=True, ablations=True),
     "text classifier": Task(models.BagOfWords, books, 64, "accuracy", budgets=(1000,)),
-    "fine-tuning": Task(_TERNARY_LM, bible, 8, "loss", budgets=(1000,), pretraining=6000),
+    "fine-tuning": Task(_TERNARY_LM, bible, 8, "loss", budgets=(1000,), pretraining=6000, soft_start=True),
     "autoencoder": _held_out(models.Autoencoder, pictures_alone, 64, "loss", loss=squared_error),
     "TCN": _held_out(models.TemporalConvNet, bible, 8, "loss"),
     "ViT": _held_out(models.VisionTransformer, fashion, 32, "accuracy"),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,26 +9,13 @@ import numpy as np
 import optax
 from flax import nnx
 
-import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
 from benchmarks.study.rivals import Rival, Settings, cosine
 from benchmarks.study.tasks import Task
 
 SOFT_SHARE = 0.95
 PRETRAINING_RATE, PRETRAINING_DECAY = 0.005, 0.1
-
-
-class Variant(NamedTuple):
-    """A change to a task."""
-
-    init: float = 1.0  # multiplies the first latent weights
-    batch: int = 1  # multiplies the batch, and divides the steps
-    soft: bool = False
-
-
-PLAIN, SOFT = "plain", "soft start"
-STRAINS = {"weights x10": Variant(init=10.0), "weights x0.1": Variant(init=0.1), "batch x4": Variant(batch=4)}
-VARIANTS = {PLAIN: Variant(), SOFT: Variant(soft=True), **STRAINS}
+PLAIN, SOFT = "plain", "soft start"  # the variants of a task
 
 
 @functools.cache
@@ -48,8 +34,8 @@ def _parts(build: Callable, seed: int, kernels: str = "quantized") -> tuple[Call
     return merge, jax.device_get(nnx.to_pure_dict(params))
 
 
-def batches(task: Task, steps: int, size: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    (inputs, labels), random = task.data()[0], np.random.RandomState(seed)
+def batches(task: Task, steps: int, seed: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    (inputs, labels), size, random = task.data()[0], task.batch, np.random.RandomState(seed)
     order = np.concatenate([random.permutation(len(labels)) for _ in range(-(-steps * size // len(labels)))])
     return ((inputs[rows], labels[rows]) for rows in order[: steps * size].reshape(steps, size))
 
@@ -66,14 +52,14 @@ def _pretrained(task: Task) -> dict:
         return optax.apply_updates(params, updates), state
 
     state = tx.init(params)
-    for batch in batches(task, task.pretraining, task.batch, seed=1000):
+    for batch in batches(task, task.pretraining, seed=1000):
         params, state = step(params, state, *batch)
     return jax.device_get(params)
 
 
-def first_params(task: Task, seed: int, scale: float = 1.0) -> dict:
+def first_params(task: Task, seed: int) -> dict:
     params = _pretrained(task) if task.pretraining else _parts(task.model, seed)[1]
-    return jax.tree.map(lambda w, binary: jnp.array(w * scale if binary else w), params, bo.binary_mask(params))
+    return jax.tree.map(jnp.array, params)
 
 
 @functools.cache
@@ -121,15 +107,14 @@ def compiled(task: Task, rival: Rival, soft: bool = False) -> tuple[Callable, Ca
     return jax.jit(init), jax.jit(step, donate_argnums=(0, 1))
 
 
-def train(task: Task, rival: Rival, steps: int, variant: Variant, settings: Settings, seed: int, cache: dict) -> dict:
+def train(task: Task, rival: Rival, steps: int, variant: str, settings: Settings, seed: int, cache: dict) -> dict:
     """Scores on validation data for seed 0, which tunes, and on test data for the others."""
     _, validation, test = task.data()
-    steps, size = steps // variant.batch, task.batch * variant.batch
-    if (key := (task.model, rival.build, variant.soft)) not in cache:
-        cache[key] = compiled(task, rival, variant.soft)
-    (init, step), params = cache[key], first_params(task, seed, variant.init)
+    if (key := (task.model, rival.build, variant)) not in cache:
+        cache[key] = compiled(task, rival, variant == SOFT)
+    (init, step), params = cache[key], first_params(task, seed)
     traced = jax.tree.map(jnp.float32, settings), jnp.int32(steps)
     state = init(params, *traced)
-    for done, batch in enumerate(batches(task, steps, size, seed)):
+    for done, batch in enumerate(batches(task, steps, seed)):
         params, state = step(params, state, *traced, np.int32(done), *batch)
     return evaluate(task, rival.result(state, params), *(test if seed else validation))
