@@ -71,7 +71,9 @@ def test_training_reuses_freed_memory(tmp_path, few_devices):
 @pytest.mark.slow
 def test_devices_and_processes_agree_with_one_device(tmp_path):
     # Signs amplify rounding, so runs can be compared for a few steps only.
-    arguments = "train", "--steps", 2, "--out"
+    # No input is constant, as some of the digits' pixels are: its gradient would be nothing but rounding error.
+    np.savez(data := tmp_path / "data.npz", x=normal(0, 400, 32), y=np.arange(400) % 4)
+    arguments = "train", "--data", data, "--steps", 2, "--out"
     with socket.socket() as probe:
         probe.bind(("localhost", 0))
         group = "--coordinator", f"localhost:{probe.getsockname()[1]}", "--processes", 2, "--process-id"
