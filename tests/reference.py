@@ -104,7 +104,8 @@ def auto_bamsprod(w, gradients, total, binary, decay):
         u = (0.8 * m + 0.2 * g) / (1 - 0.8 ** (t + 1)) / (np.sqrt(peak / (1 - 0.99**t)) + 1e-16)
         if binary:
             burst = 0.98 * burst + 0.02 * np.mean(u**4) / np.mean(u**2)
-            u = blend(u.reshape(-1, w.shape[-1]), 0.5 * np.clip((1.4 - burst) / 0.35, 0, 1)).reshape(w.shape)
+            share = max(total - t + 1, 0) / total if total else 0.5 + 150 / (299 + t)
+            u = blend(u.reshape(-1, w.shape[-1]), share * np.clip((1.4 - burst) / 0.35, 0, 1)).reshape(w.shape)
         if total:
             factor = np.clip(min(t / 0.05, (total - t + 1) / 0.6) / total, 0, 1) * min((4000 / total) ** 0.5, 1)
         else:

@@ -127,7 +127,11 @@ def test_a_schedule_of_ones_own_and_a_mask():
     own = optax.join_schedules(
         [optax.linear_schedule(0.5, 1, 1), optax.constant_schedule(1), optax.linear_schedule(1, 0, 24)], [2, 16]
     )
-    assert_close(final(bo.auto_bamsprod(schedule=own), params, grads), final(bo.auto_bamsprod(40), params, grads), 1e-4)
+    found, built_in = (final(tx, params, grads) for tx in (bo.auto_bamsprod(schedule=own), bo.auto_bamsprod(40)))
+    assert_close(found["bias"], built_in["bias"], 1e-4)
+    # Its kernels are orthogonalized as in a run of unknown length.
+    endless = bo.auto_bamsprod(schedule=lambda step: jnp.minimum((step + 1) / 50, 1) / jnp.sqrt(1 + step / 300))
+    assert_close(final(endless, params, grads), final(bo.auto_bamsprod(), params, grads), 1e-4)
     masked, plain, decayed = (
         final(bo.auto_bamsprod(40, **options), params, grads)
         for options in (dict(weight_decay=0.5, mask=bo.binary_mask), {}, dict(weight_decay=0.5))

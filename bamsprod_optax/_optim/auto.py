@@ -13,7 +13,14 @@ from bamsprod_optax._optim.orthogonal import orthogonalize
 from bamsprod_optax._optim.rates import scale_by_layer_rates
 from bamsprod_optax._optim.rounding import with_dithering
 from bamsprod_optax._optim.running_max import scale_by_running_max
-from bamsprod_optax._optim.schedule import scale_by_auto_schedule
+from bamsprod_optax._optim.schedule import check_total_steps, scale_by_auto_schedule
+
+
+def _orthogonal_share(total_steps: int | None) -> optax.Schedule:
+    """The orthogonal factor's share of a step. It helps most early in a run, so it starts at 1 and falls."""
+    if total_steps is None:
+        return lambda step: 0.5 + 0.5 / (1 + step / 300)
+    return lambda step: jnp.maximum(1 - step / total_steps, 0)
 
 
 def auto_bamsprod(
@@ -57,10 +64,11 @@ def auto_bamsprod(
         >>> print(loss(params))
         0.0
     """
+    check_total_steps(total_steps)
     links = optax.chain(
         normalize_gradients(binary=binary, stacked=stacked),
         scale_by_running_max(b1=0.8, b2=0.99, nesterov=True, mu_dtype=mu_dtype, nu_dtype=jnp.bfloat16),
-        orthogonalize(share=0.5, max_burst=1.4, binary=binary, stacked=stacked),
+        orthogonalize(_orthogonal_share(total_steps), max_burst=1.4, binary=binary, stacked=stacked),
         add_weight_decay(weight_decay, mask),
         scale_by_auto_schedule(total_steps, schedule=schedule, rate_factor=rate_factor),
         scale_by_layer_rates(binary_rate=0.14, kernel_rate=3.0, vector_rate=0.04, binary=binary, stacked=stacked),

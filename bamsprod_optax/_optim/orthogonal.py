@@ -11,7 +11,7 @@ import optax
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import batches, masks, newton_schulz, stacks
-from bamsprod_optax._optim.moments import average
+from bamsprod_optax._optim.moments import average, value_at
 from bamsprod_optax._optim.stacks import Shape
 
 BLOCK_SIZE = 64
@@ -22,6 +22,7 @@ FADE_SHARE = 0.25  # of `max_burst`, over which the orthogonal factor fades out
 class OrthogonalizeState(NamedTuple):
     """The state of `orthogonalize`."""
 
+    step: jax.Array  # Not `count`, which `optax.tree.get` must find once in a chain with a schedule.
     burst: jax.Array | None  # a moving average per leaf, or per layer of a stack; `None` without `max_burst`
 
 
@@ -53,7 +54,7 @@ def _blend(
 
 
 def orthogonalize(
-    share: float = 1.0,
+    share: optax.ScalarOrSchedule = 1.0,
     *,
     max_burst: float | None = None,
     block_size: int = BLOCK_SIZE,
@@ -69,7 +70,7 @@ def orthogonalize(
     from the projection. So it must come before the sign flip of the learning rate.
 
     Args:
-        share: The weight of the orthogonal factor. The rest is the update as it came.
+        share: The weight of the orthogonal factor, or a schedule. The rest is the update as it came.
         max_burst: A layer passes unchanged while `mean(u**4) / mean(u**2)` of its updates averages this or more. After
             `scale_by_running_max` that is at most about 1, unless rare large gradients carry the update.
             Orthogonalizing would shrink those, and let common small ones win.
@@ -96,7 +97,8 @@ def orthogonalize(
         flags = masks.binary_flags(params, binary)
         masks.warn_if_none(flags)
         layers = stacks.offsets(stacks.stack_shapes(params, stacked, flags))[-1]
-        return OrthogonalizeState(None if max_burst is None else jnp.zeros(max(layers, 1), float))
+        burst = None if max_burst is None else jnp.zeros(max(layers, 1), float)
+        return OrthogonalizeState(jnp.zeros((), jnp.int32), burst)
 
     def update(
         updates: optax.Updates, state: OrthogonalizeState, params: optax.Params | None = None, **_: object
@@ -110,7 +112,7 @@ def orthogonalize(
                 if flags[index] and stacks.is_matrix(jnp.shape(leaf)[len(stack) :]) and 0 not in stack
             }
         )
-        shares, burst = jnp.full(stacks.offsets(shapes)[-1], share, float), state.burst
+        shares, burst = jnp.full(stacks.offsets(shapes)[-1], value_at(share, state.step), float), state.burst
         if groups and burst is not None and max_burst is not None:
             stacks.check_length(burst, shapes, "burst")
             found = jnp.concatenate([_burst([leaves[i] for i in group], shapes[group[0]]) for group in groups])
@@ -122,6 +124,7 @@ def orthogonalize(
             options = shares[stacks.places([group], shapes)], shapes[group[0]], block_size
             for index, result in zip(group, _blend([leaves[i] for i in group], kernels, *options), strict=True):
                 leaves[index] = result
-        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(burst)
+        step = jnp.asarray(optax.safe_increment(state.step))
+        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, burst)
 
     return optax.GradientTransformationExtraArgs(init, update)

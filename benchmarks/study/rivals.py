@@ -93,7 +93,7 @@ def _banded(steps: int, stacked: Any):
     return optax.chain(
         bo.normalize_gradients(stacked=stacked),
         bo.with_band(direction, 0.02, stacked=stacked),
-        bo.orthogonalize(0.5, max_burst=1.4, stacked=stacked),
+        bo.orthogonalize(lambda step: 1 - step / steps, max_burst=1.4, stacked=stacked),
         bo.scale_by_auto_schedule(steps),
         bo.scale_by_layer_rates(binary_rate=0.14, kernel_rate=3.0, vector_rate=0.04, stacked=stacked),
     )
@@ -124,7 +124,7 @@ ANYTIME, LEAN, BANDED, GENTLE = "no total_steps", "bfloat16 momentum", "with the
 RIVALS = {
     ADAM: Rival(_adam, (14, 8), START),
     OURS: Rival(_ours()),
-    AUTO_MUON: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked), (0,), seeds=FEW_SEEDS),
+    AUTO_MUON: Rival(lambda steps, stacked: bo.auto_muon(steps, stacked=stacked)),
     "Muon": Rival(_muon, (9, 3), START | {"rate": 0.04}, runs_on=_has_two_budgets),
     "bamsprod": Rival(_bamsprod, (9, 3), START, runs_on=_has_two_budgets),
     "schedule-free AdamW": Rival(
