@@ -167,7 +167,8 @@ def blocks() -> dict[str, str]:
     records = read(RESULTS / "study.jsonl")
     study, steps = _study(records), json.loads((RESULTS / "speed.json").read_text())["cases"]["study"]
     found = {"study-headline": tables.headline(study), "speed-ups": tables.speed_ups(study, steps)}
-    for make in (tables.scores, tables.margins, tables.anytime, tables.variants, tables.soft_start, tables.settings):
+    comparisons = tables.scores, tables.margins, tables.tally
+    for make in (*comparisons, tables.anytime, tables.variants, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)

@@ -47,7 +47,7 @@ def track_average(power: float = 10.0) -> optax.GradientTransformationExtraArgs:
 
 
 def averaged_params(opt_state: optax.OptState, params: optax.Params) -> optax.Params:
-    """The parameters to evaluate or save, after `auto_muon()` or `track_average`. Train on with `params`.
+    """The parameters to evaluate or save, after `auto_bamsprod()` or `track_average`. Train on with `params`.
 
     Batch statistics belong to `params`, so call `reestimate_batch_stats` on the averaged model.
 

@@ -64,6 +64,15 @@ def margins(study: list[Outcomes]) -> Table:
     return _table(study, map(label, OTHERS), lambda f, steps: [_gain(f, (OURS, steps), (n, steps)) for n in OTHERS])
 
 
+def tally(study: list[Outcomes]) -> Table:
+    def row(rival: str) -> list[str]:
+        cells = [(found, steps) for found in study for steps in found.task.budgets if steps in found.lengths(rival)]
+        means, halves = np.transpose([interval(found.gain((OURS, n), (rival, n))) for found, n in cells])
+        return [label(rival), *(str(held.sum()) for held in (means > halves, abs(means) <= halves, means < -halves))]
+
+    return [["Against", "Ahead", "Level", "Behind"], *map(row, OTHERS)]
+
+
 def speed_ups(study: list[Outcomes], milliseconds: dict[str, dict[str, float]]) -> Table:
     reached = []
 
