@@ -106,7 +106,7 @@ def reestimate(network: Network, arrays: Arrays, batches: Iterable[Call]) -> Arr
     result = {}
     for path, tally in pooled.items():
         for name, value in ((join(path, "mean"), tally.mean), (join(path, "var"), tally.var)):
-            if not np.isfinite(value).all():
+            if not np.isfinite(np.asarray(value)).all():
                 raise ValueError(f"The input of {path!r} is not finite, so nothing was changed. Run `diagnose`.")
             old = arrays[name]
             place = old.sharding if getattr(old, "committed", False) else None

@@ -61,7 +61,7 @@ def confusion(labels: np.ndarray, predicted: np.ndarray, names: Sequence[str | N
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
     figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the true class", shrink=0.7)
-    for row, column in np.argwhere(counts):
+    for row, column in np.argwhere(counts).tolist():
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize="small")
     ticks = [name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}" for name in (str(names[i]) for i in shown)]
