@@ -115,7 +115,8 @@ def test_leftover_rows_are_unpacked_one_at_a_time_where_they_fill_words():
 def test_equal_kernels_share_one_measurement_in_branches_of_bounded_size():
     params, tx = {"binary_kernel": [jnp.ones((2, 2))] * 201}, bo.bamsprod(0.1)
     text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
-    assert text.count("stablehlo.case") == 2 and len(re.findall(r"call @_means", text)) == 2
+    # One branch has eight batches of 25 leaves, and the other has the last leaf.
+    assert text.count("stablehlo.case") == 2 and len(re.findall(r"call @_means", text)) == 9
 
 
 def test_the_band_is_measured_without_a_copy_of_the_kernel():

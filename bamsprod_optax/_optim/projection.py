@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
@@ -18,7 +17,7 @@ def is_stranded(weights: jax.Array, signal: jax.Array) -> jax.Array:
 
 def largest_magnitude(x: jax.Array) -> jax.Array:
     """The largest magnitude in the whole leaf, even inside `shard_map`."""
-    return lax.pmax(jnp.abs(x).max(initial=0), stacks.manual_axes(x))
+    return stacks.max_over_shards(jnp.abs(x).max(initial=0))
 
 
 @jax.jit  # Equal leaves are traced once.

@@ -27,7 +27,7 @@ def _largest_of_batch(gradients: Sequence[jax.Array], second_moments: Sequence[j
     terms = jnp.abs(gradient) + jnp.zeros_like(moment), moment + jnp.zeros_like(gradient)
     # One pass for both, where `jnp.max` takes a pass and a temporary for each.
     largest = jnp.stack(lax.reduce(terms, (jnp.zeros((), dtype),) * 2, _maxima, range(1, moment.ndim)))
-    return lax.pmax(lax.stop_gradient(largest), stacks.manual_axes(largest)).astype(float)
+    return stacks.max_over_shards(lax.stop_gradient(largest)).astype(float)
 
 
 def _largest(gradients: Sequence[jax.Array], second_moments: Sequence[jax.Array]) -> jax.Array:

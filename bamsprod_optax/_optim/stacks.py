@@ -101,6 +101,11 @@ def manual_axes(x: jax.Array) -> tuple[str, ...]:
     return tuple(sorted(kind.mat.varying if hasattr(kind, "mat") else kind.vma))
 
 
+def max_over_shards(x: jax.Array) -> jax.Array:
+    """The elementwise maximum over the devices among which an enclosing `shard_map` splits `x`, if any."""
+    return lax.pmax(x, axes) if (axes := manual_axes(x)) else x  # jax 0.7.2 refuses an empty tuple of axes.
+
+
 def mean(x: jax.Array, stack: Shape) -> jax.Array:
     """The mean of each whole layer, even inside `shard_map`."""
     total = x.astype(jnp.promote_types(x.dtype if x.dtype.kind == "f" else jnp.float32, jnp.float32))
