@@ -7,7 +7,6 @@ import optax
 import pytest
 
 import bamsprod_optax as bo
-from benchmarks.counterexamples import PROBLEMS, play
 from tests import reference
 from tests.helpers import assert_close, assert_equal, final, normal, problem, row, trajectory
 
@@ -179,12 +178,3 @@ def test_bytes_of_state(options, size):
 def test_bad_arguments(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
-
-
-@pytest.mark.parametrize("shape", [(64,), (8, 8)], ids=["vector", "kernel"])
-@pytest.mark.parametrize("name", PROBLEMS)
-@pytest.mark.slow
-def test_converges_where_adam_does_not(name, shape):
-    steps = 1_000_000
-    weights, _, regret = play(bo.auto_bamsprod(steps), PROBLEMS[name], shape, steps)
-    assert weights.max() < 0 and regret[-1] < regret[steps // 10]

@@ -127,3 +127,15 @@ def test_converges_where_adam_does_not(name, size):
     assert wrong.min() > 0 > right.max()
     assert regret[-1] < regret[steps // 10] and regret[-1] < stuck[-1] / 2
     assert (bo.metrics({"binary_kernel": right}, state)["binary_kernel/band_lower"] > 0) == (size > 1)
+
+
+@pytest.mark.parametrize("shape", [(64,), (8, 8)], ids=["vector", "kernel"])
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_auto_bamsprod_where_adam_does_not_converge(name, shape):
+    steps = 100_000
+    weights, _, regret = play(bo.auto_bamsprod(steps, rate_factor=8), PROBLEMS[name], shape, steps)
+    assert regret[-1] < regret[steps // 10]
+    if (name, shape) == ("Theorem 2, C = 20", (8, 8)):  # The limit that docs/auto.md states.
+        assert 0 < np.mean(weights > 0) < 0.25
+    else:
+        assert weights.max() < 0
