@@ -1,5 +1,6 @@
 """Starts the `bamsprod` command. It lies outside the package, so that Ctrl-C is quiet during the slow import."""
 
+import gc
 import io
 import os
 import signal
@@ -20,8 +21,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     from bamsprod_optax._checks import optional_import
 
+    gc.disable()  # Imports make many objects and no garbage. Searching them takes a tenth of a short command's time.
     try:
-        cli = optional_import("bamsprod_optax._cli", "train")
+        cli = optional_import("bamsprod_optax.training._cli", "train")
     except ModuleNotFoundError as error:
         raise SystemExit(f"bamsprod: {error}") from error
+    finally:
+        gc.freeze()
+        gc.enable()
     cli.main()

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -15,8 +16,16 @@ OPTIMISED = "freeze", "fast_paths", "generated", "packed_array", "stored_models"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="run every fifth case of each test, from its first")
+    parser.addoption("--sample", action="store_true", help="run only the first case of each test")
     parser.addoption("--quick-compile", action="store_true", help="optimise machine code only where it is under test")
+
+
+def pytest_configure(config):
+    """Tests compile many programs alike, in several processes. They share a cache, which outlives the run."""
+    folder = Path(__file__).parent / ".jax_cache"
+    for name, value in (("compilation_cache_dir", str(folder)), ("persistent_cache_min_compile_time_secs", 0)):
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)  # For the processes that tests start.
 
 
 def pytest_collection_modifyitems(config, items):
@@ -25,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
     tests = (list(cases) for _, cases in itertools.groupby(items, lambda item: item.nodeid.split("[")[0]))
     # What users stored must open on every version.
     sampled = (cases for cases in tests if "test_stored" not in cases[0].nodeid)
-    dropped = [case for cases in sampled for index, case in enumerate(cases) if index % 5]
+    dropped = [case for cases in sampled for case in cases[1:]]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
 
@@ -45,10 +54,12 @@ def _quick_compile(request):
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # For the processes that tests start.
 
 
-@pytest.fixture
-def few_devices(monkeypatch):
-    """Two of the eight, for the trainer: it shards as it does on eight, in less time."""
-    monkeypatch.setattr(jax, "devices", lambda *backend, devices=jax.devices: devices(*backend)[:2])
+@pytest.fixture(autouse=True)
+def _one_device(request, monkeypatch):
+    """The trainer sees one device, unless the test is marked `all_devices`. `jax.devices("cpu")` gives all eight."""
+    if not request.node.get_closest_marker("all_devices"):
+        devices = jax.devices
+        monkeypatch.setattr(jax, "devices", lambda backend=None: devices(backend) if backend else devices()[:1])
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from jax import lax
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
-from bamsprod_optax.training import _recipes
+from bamsprod_optax.training._tasks.supervised import recipes as _recipes
 
 
 class _Graph:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+import optax
 from flax import nnx
 
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax import ste_sign
-from bamsprod_optax.training._recipes import RECIPES, mlp
+from bamsprod_optax.training._tasks.supervised.recipes import RECIPES, mlp
 
 SHAPE = (28, 28, 1)
 IMAGES = np.round(np.random.RandomState(0).normal(size=(256, *SHAPE)) * 8).astype(np.float32) / 8
@@ -48,3 +49,10 @@ def as_float(model: nnx.Sequential) -> nnx.Sequential:
                 layer = nnx.Linear(*sizes, use_bias=False, rngs=rngs)
         layers.append(layer)
     return nnx.Sequential(*layers)
+
+
+def classifier_loss(graph, params, stats, inputs, labels):
+    """The cross-entropy and the new batch statistics, as the trainer's step takes them."""
+    model = nnx.merge(graph, params, stats, copy=True)
+    loss = optax.softmax_cross_entropy_with_integer_labels(model(inputs), labels).mean()
+    return loss, nnx.state(model, nnx.Not(nnx.Param))

@@ -5,7 +5,7 @@ import functools
 import resource
 from pathlib import Path
 
-from bamsprod_optax.training._run import read_log
+from bamsprod_optax._runs.folder import read_log
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
 from benchmarks.recipes import frozen, trained

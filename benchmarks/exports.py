@@ -16,7 +16,7 @@ import onnxruntime
 from flax import nnx
 
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax.training._classifier import _to_float
+from bamsprod_optax.training._tasks.supervised.model import to_float
 from benchmarks import _float_onnx, _toolchains
 from benchmarks._machine import RESULTS, describe
 from benchmarks._models import IMAGES, SHAPE, build, in_jax
@@ -54,7 +54,7 @@ def _ours(model: nnx.Module, folder: Path) -> dict[str, Runner]:
 
 
 def _rivals(name: str, model: nnx.Module, folder: Path) -> dict[str, Runner]:
-    _to_float(real := nnx.clone(model))
+    to_float(real := nnx.clone(model))
     bnn.reestimate_batch_stats(real, IMAGES)
     _float_onnx.write_float(real, SHAPE, path := folder / "float.onnx")
     runners = {"float32": _in_onnx_runtime(path)}

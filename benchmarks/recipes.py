@@ -16,20 +16,20 @@ COMMAND = sys.executable, "-m", "bamsprod_optax.training"
 DATA = {"small": "digits", "mlp": "fashion-mnist", "conv": "fashion-mnist", "bireal": "fashion-mnist"}
 
 
-def _command(*arguments: object) -> str:
+def command(*arguments: object) -> str:
     return subprocess.check_output([*COMMAND, *map(str, arguments)], text=True)
 
 
 def trained(folder: Path, recipe: str, data: str, *flags: object) -> dict:
     start = time.perf_counter()
-    output = _command("train", "--recipe", recipe, "--data", data, "--out", folder, *flags)
+    output = command("train", "--recipe", recipe, "--data", data, "--out", folder, *flags)
     test = float(re.search(r"Test accuracy: (.*)%", output)[1])
     return {"data": data, "test": test, "seconds": round(time.perf_counter() - start)}
 
 
 def frozen(folder: Path) -> dict:
-    _command("export", folder, file := folder / "model.safetensors")
-    same = re.search(r"trained model: (.*)", _command("evaluate", folder, "--frozen", file))[1]
+    command("export", folder, file := folder / "model.safetensors")
+    same = re.search(r"trained model: (.*)", command("evaluate", folder, "--frozen", file))[1]
     return {"file": file.stat().st_size, "same": same}
 
 

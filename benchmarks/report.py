@@ -5,11 +5,13 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import quantizer_plot
 from benchmarks._machine import RESULTS
 from benchmarks.lm import tables as lm
 from benchmarks.study import plots, tables
-from benchmarks.study.analysis import Outcomes
+from benchmarks.study.analysis import Outcomes, interval
 from benchmarks.study.rivals import ADAM, OURS
 from benchmarks.study.run import read
 from benchmarks.study.tables import Table
@@ -151,6 +153,24 @@ def _accuracy(cases: dict) -> dict[str, Table]:
     return {"accuracy": table}
 
 
+def _tables(cases: dict) -> dict[str, Table]:
+    rows = [["Table", "Rows x inputs", "Score", "`bamsprod train`", "Boosted trees", "Linear", "Ours less the trees"]]
+    for task, (title, scale, digits) in {"classification": ("accuracy", 100, 1), "regression": ("R²", 1, 3)}.items():
+        means = []
+        for name in dict.fromkeys(case["table"] for case in cases.values() if case["task"] == task):
+            runs = [case for case in cases.values() if case["table"] == name]
+            scores = scale * np.array([[run[model] for model in ("ours", "trees", "linear")] for run in runs])
+            (count, width), (margin, error) = runs[0]["shape"], interval(scores[:, 0] - scores[:, 1])
+            means.append(scores.mean(0))
+            cells = *(f"{x:.{digits}f}" for x in means[-1]), f"{margin:+.{digits}f} ± {error:.{digits}f}"
+            rows.append([name, f"{count:,} x {width - 1}", title, *cells])
+        mean = np.mean(means, 0)
+        rows.append(
+            ["**mean**", "", title, *(f"**{x:.{digits}f}**" for x in mean), f"**{mean[0] - mean[1]:+.{digits}f}**"]
+        )
+    return {"tables": rows}
+
+
 def _data_memory(cases: dict) -> dict[str, Table]:
     rows = [
         [name, *(f"{size / 1e9:.2f}" for size in (run["data"], run["peak"], 2 * run["data"] + 1e9))]
@@ -172,7 +192,7 @@ def blocks() -> dict[str, str]:
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)
-    makers |= dict(accuracy=_accuracy, data_memory=_data_memory)
+    makers |= dict(accuracy=_accuracy, tables=_tables, data_memory=_data_memory)
     makers |= dict(lm_quality=lm.quality, lm_pretrained=lm.pretrained, lm_gguf_files=lm.gguf_files)
     makers |= {f"lm_products_{cores}": functools.partial(lm.products, cores) for cores in (1, 2)}
     makers |= dict(lm_sharding=lm.sharding)

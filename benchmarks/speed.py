@@ -17,10 +17,10 @@ from flax import nnx
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax._optim.band import REFRESH_PERIOD
-from bamsprod_optax.training._loop import make_step
-from bamsprod_optax.training._recipes import RECIPES
+from bamsprod_optax.training._loop import State, make_step
+from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
 from benchmarks._machine import RESULTS, describe
-from benchmarks._models import as_float
+from benchmarks._models import as_float, classifier_loss
 from benchmarks._timing import milliseconds, record, stepper
 from benchmarks.study import training
 from benchmarks.study.rivals import ADAM, OURS, RIVALS, clipped
@@ -112,8 +112,8 @@ def training_step(name: str) -> dict:
         ("float, Adam", as_float(model), optax.adam(1e-3)),
     ):
         graph, params, stats = nnx.split(variant, nnx.Param, ...)
-        carry = jax.tree.map(jnp.copy, (params, stats, tx.init(params)))
-        steppers[label] = stepper(make_step(graph, tx), carry, images, labels)
+        state = jax.tree.map(jnp.copy, State(params, stats, tx.init(params)))
+        steppers[label] = stepper(make_step(functools.partial(classifier_loss, graph), tx), (state,), images, labels)
     return milliseconds(steppers, 2, rounds=10)  # Short turns, since a shared CPU's speed drifts within seconds.
 
 

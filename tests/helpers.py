@@ -1,15 +1,19 @@
 """Small problems that several test files share."""
 
+import contextlib
+import functools
 import os
 import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
+from unittest import mock
 
 import chex
 import jax
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -91,9 +95,34 @@ def assert_equal(actual, expected):
 
 def run(*arguments):
     """The command line, in this process."""
-    from bamsprod_optax._cli import main
+    from bamsprod_optax.training._cli import main
 
     main(list(map(str, arguments)))
+
+
+def tiny_recipe():
+    """A context in which the default recipe is narrow enough to commit."""
+    from bamsprod_optax.training._tasks.supervised.recipes import RECIPES, Recipe, mlp
+
+    return mock.patch.dict(RECIPES, small=Recipe(functools.partial(mlp, widths=(16,)), 20, 64))
+
+
+def run_tiny(*arguments):
+    with tiny_recipe():
+        run(*arguments)
+
+
+@contextlib.contextmanager
+def interrupted_after(step):
+    """The run inside saves a checkpoint at `step`, and is stopped a step later."""
+
+    def is_due(deadline, done):
+        if done > step:
+            raise KeyboardInterrupt
+        return done == step
+
+    with mock.patch("bamsprod_optax.training._loop._is_due", is_due), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def start(*arguments, devices=1):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bamsprod_optax import _saving
 from bamsprod_optax._deploy import checking, files, loading, one_device, stablehlo, tracing
 from bamsprod_optax._deploy.c import compiler, source
 from bamsprod_optax._deploy.dataflow import lowering, nodes
@@ -20,7 +21,7 @@ from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network
 
 Result = TypeVar("Result")
-_SUFFIXES = ".safetensors", ".stablehlo", ".onnx", ".c"
+_FORMATS: dict[str, Any] = {".safetensors": files, ".stablehlo": stablehlo, ".onnx": onnx, ".c": source}
 
 
 def _converted(convert: Callable[[tracing.Tracer], Result], frozen: FrozenModel, arrays: Arrays, call: Call) -> Result:
@@ -44,7 +45,7 @@ def _lower_for_c(trace: tracing.Tracer) -> nodes.Node:
 def _export_c(path: Path, frozen: FrozenModel, arrays: Arrays, sample: Call, names: Sequence[str] | None) -> None:
     result, header = _converted(_lower_for_c, frozen, arrays, sample), path.with_suffix(".h")
     texts = source.files(result, path, names)
-    with files.replacing(header) as scratch_header, files.replacing(path) as scratch:
+    with _saving.replacing(header) as scratch_header, _saving.replacing(path) as scratch:
         # The compiler looks for the header beside the source.
         for file, text in ((scratch, texts[0]), (scratch_header, texts[1]), (scratch.with_suffix(".h"), texts[1])):
             file.write_text(text, encoding="ascii")
@@ -55,22 +56,17 @@ def _export_c(path: Path, frozen: FrozenModel, arrays: Arrays, sample: Call, nam
             warnings.warn(f"{path} was not checked, because no C compiler was found. Set CC to one.", stacklevel=4)
 
 
-def _spare_users_code(path: Path) -> None:
-    for file in (path, path.with_suffix(".h")):
-        if file.exists() and file.stat().st_size and not file.read_bytes().startswith(source.BANNER.encode()):
-            raise FileExistsError(f"{file} was not written by `export`, so it is kept. Choose another name.")
-
-
 def export(
     path: str | os.PathLike[str], open_model: Callable[[dict], tuple[Network, Arrays, Call | None]], kwargs: dict
 ) -> None:
     """`open_model` takes the model's keywords."""
     path, suffix = Path(path), Path(path).suffix.lower()
-    if suffix not in _SUFFIXES:
-        raise ValueError(f"{path} names no known format. End it with one of {', '.join(_SUFFIXES)}.")
+    if suffix not in _FORMATS:
+        raise ValueError(f"{path} names no known format. End it with one of {', '.join(_FORMATS)}.")
+    _saving.refuse_foreign(path, _FORMATS[suffix].is_ours)
     if suffix == ".c":
         source.prefix(path)
-        _spare_users_code(path)
+        _saving.refuse_foreign(path.with_suffix(".h"), source.is_ours)
     # With the other formats, every keyword is the model's.
     class_names = kwargs.pop("class_names", None) if suffix == ".c" else None
     network, arrays, sample = open_model(kwargs)
@@ -80,14 +76,14 @@ def export(
     frozen = freeze(network, arrays, sample)
     if suffix == ".c":
         return _export_c(path, frozen, arrays, sample, class_names)
-    with files.replacing(path) as scratch:
+    with _saving.replacing(path) as scratch:
         actual: Any
         if suffix == ".safetensors":
             frozen.save(scratch)
             loaded = loading.load(scratch, network, arrays, sample, check_outputs=False)
             actual = loaded._program.compiled(loaded.arrays, sample)
         else:
-            exporter: Any = onnx if suffix == ".onnx" else stablehlo
+            exporter = _FORMATS[suffix]
             scratch.write_bytes(_converted(exporter.convert, frozen, arrays, sample))
             actual = exporter.run(scratch.read_bytes(), sample.arrays)
         checking.check(frozen, arrays, sample, actual, path, in_jax=suffix != ".onnx")

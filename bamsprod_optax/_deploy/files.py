@@ -3,18 +3,17 @@
 import contextlib
 import json
 import os
-import tempfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bamsprod_optax import _saving
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.folding import Fold
 
-FORMAT, VERSION = "bamsprod-optax", 2
+FORMAT, VERSION = _saving.PRODUCER, 2
 _TEXTS = "folds", "layers", "rounding", "fingerprint"  # Version 1 has the first two.
 
 
@@ -25,17 +24,12 @@ class Contents(NamedTuple):
     fingerprint: dict[str, Any] | None
 
 
-@contextlib.contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` only if the block succeeds."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        scratch = Path(folder) / path.name
-        yield scratch
-        with scratch.open("rb+") as file:
-            os.fsync(file.fileno())
-        scratch.replace(path)
+def is_ours(path: Path) -> bool:
+    """Whether a file is a frozen model."""
+    safetensors = optional_import("safetensors", "export")
+    with contextlib.suppress(safetensors.SafetensorError), safetensors.safe_open(path, "numpy") as file:
+        return (file.metadata() or {}).get("format") == FORMAT
+    return False
 
 
 def _checksum(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
@@ -46,13 +40,14 @@ def _checksum(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
 
 
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    _saving.refuse_foreign(Path(path), is_ours)
     arrays = {name: np.array(array, order="C") for name, array in contents.arrays.items()}
     norms, rounding = ({layer: fold[field] for layer, fold in contents.folds.items()} for field in range(2))
     parts = norms, contents.settings, rounding, contents.fingerprint
     metadata = {name: json.dumps(part, separators=(",", ":")) for name, part in zip(_TEXTS, parts, strict=True)}
     metadata |= dict(format=FORMAT, version=str(VERSION), crc32=_checksum(arrays, metadata))
     data = optional_import("safetensors.numpy", "export").save(arrays, metadata)
-    with replacing(path) as scratch:
+    with _saving.replacing(path) as scratch:
         scratch.write_bytes(data)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +16,14 @@ from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `export` wrote this file, by the name of the function in it."""
+    optional_import("flatbuffers", "export")
+    with contextlib.suppress(Exception):  # Bytes of another kind fail in any way.
+        return jax.export.deserialize(bytearray(path.read_bytes())).fun_name == "bamsprod_optax_model"
+    return False
+
+
 def convert(trace: Tracer) -> bytes:
     """The file takes the arguments that hold arrays. Flags and settings are built in."""
     optional_import("flatbuffers", "export")
@@ -26,13 +35,13 @@ def convert(trace: Tracer) -> bytes:
     explicit = bool(jax.sharding.get_abstract_mesh().explicit_axes)
 
     @jax.jit
-    def model(*args: Any, **kwargs: Any) -> Any:
+    def bamsprod_optax_model(*args: Any, **kwargs: Any) -> Any:
         inputs = jax.tree.leaves((args, kwargs))
         outputs = inline(jaxpr, inputs, {}) if explicit else graph.replay(jaxpr, inputs)
         return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
     with jax.set_mesh(one_device.mesh({})) if explicit else contextlib.nullcontext():
-        exported = jax.export.export(model, platforms=("cpu", "cuda", "tpu"))(*args, **kwargs)
+        exported = jax.export.export(bamsprod_optax_model, platforms=("cpu", "cuda", "tpu"))(*args, **kwargs)
     if exported.nr_devices > 1:
         raise ValueError(
             f"The model holds a mesh of {exported.nr_devices} devices, so its file would need as many. Let it take "

@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 from flax import nnx
 from tokenizers import Tokenizer
 
+from bamsprod_optax import _saving
 from bamsprod_optax.lm import _gguf, _sources, _transformers
 from bamsprod_optax.lm._llama import Llama, outline
 
@@ -43,10 +43,10 @@ def export(model: Llama, tokenizer: Tokenizer, path: str | os.PathLike[str]) -> 
     is_gguf = path.suffix.lower() == ".gguf"
     if path.suffix.lower() in (".safetensors", ".onnx", ".stablehlo", ".c"):
         raise ValueError(f"A language model has no {path.suffix} form. Name a .gguf file, or a new folder.")
-    if path.is_dir() if is_gguf else path.is_file() or any(path.glob("*")):
+    if is_gguf:
+        _saving.refuse_foreign(path, _gguf.is_ours)
+    elif path.is_file() or any(path.glob("*")):
         raise FileExistsError(f"{path} exists, and what it holds would be lost. Choose another name.")
     _sources.check_tokenizer(model.config, tokenizer)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as scratch:
-        (_gguf if is_gguf else _transformers).write(Path(scratch, "model"), model, tokenizer)
-        Path(scratch, "model").replace(path)
+    with _saving.replacing(path) as scratch:
+        (_gguf if is_gguf else _transformers).write(scratch, model, tokenizer)

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 from tokenizers import Tokenizer
 
+from bamsprod_optax import _saving
 from bamsprod_optax.lm import _weights
 from bamsprod_optax.lm._config import Config
 from bamsprod_optax.lm._llama import Llama
@@ -32,7 +33,7 @@ def _rule(tokenizer: Tokenizer, config: Config) -> str | None:
     return next((name for name, known in _RULES.items() if steps == known and is_plain), None)
 
 
-def obstacle(config: Config, tokenizer: Tokenizer | None = None) -> str | None:
+def why_unsupported(config: Config, tokenizer: Tokenizer | None = None) -> str | None:
     """Why GGUF cannot hold this model, if it cannot."""
     kind = _TYPES[config.weights]
     block = gguf.GGML_QUANT_SIZES[kind][0]
@@ -102,11 +103,18 @@ def _add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer, config: Config
         add(token)
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `write` made this file."""
+    start = _saving.first_bytes(path)
+    return start.startswith(b"GGUF") and _saving.PRODUCER.encode() in start
+
+
 def write(path: Path, model: Llama, tokenizer: Tokenizer) -> None:
     config = model.config
-    if problem := obstacle(config, tokenizer):
+    if problem := why_unsupported(config, tokenizer):
         raise ValueError(f"{problem}. Export a Hugging Face folder instead.")
     writer = gguf.GGUFWriter(path, "llama")
+    writer.add_quantized_by(_saving.PRODUCER)  # Early, where `is_ours` looks.
     _add_shape(writer, config)
     _add_tokenizer(writer, tokenizer, config)
     for tensor in _weights.tensors(model):

@@ -11,12 +11,11 @@ import huggingface_hub
 import jax
 from tokenizers import Tokenizer
 
-from bamsprod_optax.lm import _steps, _transformers
+from bamsprod_optax._runs import checkpoints
+from bamsprod_optax._runs.settings import Settings
+from bamsprod_optax.lm import _transformers
 from bamsprod_optax.lm._config import Config
 from bamsprod_optax.lm._llama import outline
-from bamsprod_optax.training import _checkpoints
-from bamsprod_optax.training._data.examples import warn
-from bamsprod_optax.training._run import Settings
 
 
 class Source(NamedTuple):
@@ -30,25 +29,20 @@ def texts(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
     return {"model.json": json.dumps(dataclasses.asdict(config), indent=1), "tokenizer.json": tokenizer.to_str()}
 
 
-def from_checkpoint(checkpoint: _checkpoints.Checkpoint) -> Source:
+def from_checkpoint(checkpoint: checkpoints.Checkpoint) -> Source:
     config = Config(**json.loads(str(checkpoint.text("model.json"))))
 
     def params() -> Any:
-        like = _steps.sharded(outline(config)[1], jax.sharding.Mesh(jax.local_devices()[:1], "batch"))
-        return jax.device_get(*_checkpoints.restore(checkpoint, params=like))
+        like = checkpoints.on_one_device(outline(config)[1])
+        return jax.device_get(*checkpoints.restore(checkpoint, params=like))
 
     return Source(config, Tokenizer.from_str(str(checkpoint.text("tokenizer.json"))), params)
 
 
 def _from_run(folder: Path) -> Source:
-    settings = Settings.read(folder)
-    if not settings.language:
-        raise ValueError(f"{folder} holds a classifier. Name a run of `bamsprod train --recipe lm`.")
-    if (checkpoint := _checkpoints.latest(folder, settings)) is None:
-        raise FileNotFoundError(f"{folder} has no checkpoint yet. Run its `bamsprod train` command again.")
-    if checkpoint.step < settings.steps:
-        warn(f"the run is unfinished: this is step {checkpoint.step} of {settings.steps}.")
-    return from_checkpoint(checkpoint)
+    if not Settings.read(folder).language:
+        raise ValueError(f"{folder} holds no language model. Name a run of `bamsprod train --recipe lm`.")
+    return from_checkpoint(checkpoints.for_inference(folder))
 
 
 def _folder(source: str | os.PathLike[str], *files: str) -> Path:

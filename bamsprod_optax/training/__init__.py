@@ -1,1 +1,1 @@
-"""The `bamsprod` command line. Its modules are private. `_loop.py` stands alone, and is written to be copied."""
+"""The `bamsprod` command. Its modules are private."""

@@ -1,21 +1,30 @@
-"""A data-parallel training loop for an NNX classifier. It imports only public names, so this file can be copied."""
+"""The training loop. It owns the devices, resuming, the log and the checkpoints. A task supplies the rest."""
 
+import concurrent.futures
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.experimental import multihost_utils
+from tqdm.auto import tqdm
 
-from bamsprod_optax import distillation_loss
+import bamsprod_optax as bo
+from bamsprod_optax._runs import checkpoints
+from bamsprod_optax._runs import folder as run_folder
+from bamsprod_optax._runs.checkpoints import Checkpoint
+from bamsprod_optax._runs.settings import Settings
+from bamsprod_optax.training import _devices
+from bamsprod_optax.training._optimizers import make_optimizer
 
-TEMPERATURE, TEACHERS_SHARE = 2.0, 0.9
-
-Augment = Callable[[jax.Array, jax.Array], jax.Array]  # (key, inputs)
-Teacher = Callable[[jax.Array], jax.Array]  # also a pytree, like a `FrozenModel` or a `jax.tree_util.Partial`
+REPORTS = 20  # times per run that it validates and logs
+CHECKPOINT_SECONDS = 60
+_MOST_TIME_SAVING = 1 / 20
 
 
 class State(NamedTuple):
@@ -24,68 +33,171 @@ class State(NamedTuple):
     opt_state: Any
 
 
-def place(tree: Any, *axes: str) -> Any:
-    """On every device, or with "batch" split among them. Each process must pass the whole value."""
-    sharding = NamedSharding(Mesh(np.array(jax.devices()), "batch"), PartitionSpec(*axes))
+class Best(NamedTuple):
+    """The model with the least validation loss so far."""
 
-    def put(x: Any) -> jax.Array:
-        if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-            return jax.random.wrap_key_data(put(jax.random.key_data(x)), impl=jax.random.key_impl(x))
-        return jax.make_array_from_process_local_data(sharding, np.array(x), x.shape)
-
-    return jax.tree.map(put, tree)
+    params: Any
+    stats: Any
+    loss: Any
+    step: Any
 
 
-def start(model: nnx.Module, tx: optax.GradientTransformation) -> tuple[Any, State]:
-    """The model's graph, and the state before the first step."""
-    graph, params, stats = nnx.split(model, nnx.Param, ...)  # type: ignore[misc]
-    return graph, place(State(params, stats, jax.jit(tx.init)(params)))
+class Task(Protocol):
+    """What the loop trains. `variables` is a pair of parameters and other variables."""
+
+    shapes: tuple[Any, Any]  # of the variables
+    stacked: Any  # as the optimizers take it
+    teacher: Any  # arrays that the loss reads
+    is_large: bool  # Its matrices are split over the devices, and no memory is spent on tracking flips.
+    keeps_best: bool  # The result is the model with the least `validation_loss`, not the last.
+
+    def initial(self, shardings: tuple[Any, Any]) -> tuple[Any, Any]:
+        """The variables before the first step, placed so."""
+
+    def batch(self, step: int, size: int) -> Any:
+        """NumPy arrays that depend on the step alone, so that a run resumes exactly."""
+
+    def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
+        """The mean loss, and the new `stats`."""
+
+    def finish(self, params: Any, stats: Any) -> Any:
+        """The `stats` to keep after the last step."""
+
+    def validate(self, params: Any, stats: Any) -> dict[str, float]:
+        """Scores on the validation data."""
+
+    def texts(self, params: Any, stats: Any) -> dict[str, str]:
+        """The files that a checkpoint holds beside its arrays."""
 
 
-def make_step(graph: Any, tx: optax.GradientTransformation) -> Any:
-    def loss_of(params: Any, stats: Any, inputs: jax.Array, labels: jax.Array, teacher: Teacher | None) -> Any:
-        model = nnx.merge(graph, params, stats, copy=True)
-        logits = model(inputs)
-        loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-        if teacher is not None:
-            taught = distillation_loss(logits, teacher(inputs), TEMPERATURE)
-            loss = TEACHERS_SHARE * taught + (1 - TEACHERS_SHARE) * loss
-        return loss.mean(), nnx.state(model, nnx.Not(nnx.Param))
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-    def step(
-        params: Any, stats: Any, opt_state: Any, inputs: jax.Array, labels: jax.Array, teacher: Teacher | None = None
-    ) -> tuple[Any, ...]:
-        (loss, stats), grads = jax.value_and_grad(loss_of, has_aux=True)(params, stats, inputs, labels, teacher)
-        updates, opt_state = tx.update(grads, opt_state, params)
-        return optax.apply_updates(params, updates), stats, opt_state, loss
-
-    return step
+@functools.lru_cache(2)
+def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
+    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
-def fit(
-    graph: Any,
-    state: State,
-    tx: optax.GradientTransformation,
-    batch: Callable[[int], tuple[np.ndarray, np.ndarray]],
-    steps: range,
-    augment: Augment | None = None,
-    teacher: Teacher | None = None,
-    seed: int = 0,
-) -> Iterator[tuple[State, jax.Array]]:
-    """Yields the state and the loss after each step. The next step reuses that state's memory.
+def rows_of_step(count: int, step: int, batch_size: int, seed: int) -> np.ndarray:
+    """Which of `count` examples a step trains on. Each epoch takes them all, in a new order."""
+    epochs, places = np.divmod(step * batch_size + np.arange(batch_size), count)
+    return np.concatenate([_shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
 
-    `batch(step)` gives inputs and labels. It and `augment` depend on the step alone, so a run can resume exactly.
-    """
-    train_step, teacher, earlier = make_step(graph, tx), place(teacher), None
 
-    @jax.jit
-    def augmented(step: int, inputs: jax.Array) -> jax.Array:
-        return augment(jax.random.fold_in(jax.random.key(seed), step), inputs) if augment else inputs
+def make_step(loss: Callable, tx: optax.GradientTransformation, shapes: State | None = None) -> Any:
+    """A jitted function from the state and the loss's other arguments to the new state and the loss."""
 
-    for step in steps:
-        inputs, labels = place(batch(step), "batch")
-        *parts, loss = train_step(*state, augmented(step, inputs) if augment else inputs, labels, teacher)
-        jax.block_until_ready(earlier)  # One step in flight hides the host's work. More can stall collectives.
-        state, earlier = State(*parts), loss
-        yield state, loss
+    def step(state: State, *arguments: Any) -> tuple[State, jax.Array]:
+        value, backward, stats = jax.vjp(
+            lambda params: loss(params, state.stats, *arguments), state.params, has_aux=True
+        )
+        # Given a constant 1, XLA works out the loss's gradient while it compiles, which for a huge batch takes minutes.
+        (grads,) = backward(jax.lax.optimization_barrier(jnp.ones_like(value)))
+        updates, opt_state = tx.update(grads, state.opt_state, state.params)
+        return State(optax.apply_updates(state.params, updates), stats, opt_state), value
+
+    return jax.jit(step, donate_argnums=0, out_shardings=(shapes and _devices.shardings_of(shapes), None))
+
+
+def state_shapes(task: Task, tx: optax.GradientTransformation, mesh: Any) -> State:
+    return _devices.with_shardings(State(*task.shapes, jax.eval_shape(tx.init, task.shapes[0])), mesh, task.is_large)
+
+
+def best_shapes(params: Any, stats: Any) -> Best:
+    """The shapes of a checkpoint's `best`, on the devices of `params`."""
+    sharding = jax.tree.leaves(params)[0].sharding
+    return Best(params, stats, *(jax.ShapeDtypeStruct((), dtype, sharding=sharding) for dtype in ("float32", "int32")))
+
+
+def _start(task: Task, tx: Any, shapes: State, checkpoint: Checkpoint | None) -> tuple[State, Best | None]:
+    """The state from the checkpoint, or else before the first step."""
+    if not checkpoint:
+        *variables, opt_state = _devices.shardings_of(shapes)
+        params, stats = task.initial(tuple(variables))
+        return State(params, stats, jax.jit(tx.init, out_shardings=opt_state)(params)), None
+    best = best_shapes(*shapes[:2]) if checkpoint.has_tree("best") else None
+    *state, best = checkpoints.restore(checkpoint, **shapes._asdict(), best=best)
+    return State(*state), best
+
+
+def _prepare(
+    task: Task, tx: Any, shapes: State, batch_size: int, checkpoint: Checkpoint | None
+) -> tuple[Callable, State, Best | None]:
+    """Compiles the step from shapes, while the state is made or read. It raises if the step does not fit in memory."""
+    rows = _devices.by_rows(_devices.mesh_of_all())
+    batch = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype, sharding=rows), task.batch(0, 1)
+    )
+    what, advice = f"A step on {batch_size:,} examples", "Lower --batch-size, or choose a smaller model."
+    _devices.check_memory(batches := 3 * _devices.bytes_per_device(batch), what, advice)
+    lowered = make_step(task.loss, tx, shapes).lower(shapes, batch, np.int32(0), task.teacher)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        compiling, (state, best) = pool.submit(lowered.compile), _start(task, tx, shapes, checkpoint)
+    if analysis := compiling.result().memory_analysis():
+        _devices.check_memory(batches + analysis.temp_size_in_bytes, what, advice)
+    return compiling.result(), state, best
+
+
+def _is_due(deadline: float, step: int) -> bool:
+    """Whether to save now. Several processes follow the first one's clock, and ask only now and then."""
+    if jax.process_count() == 1:
+        return time.monotonic() >= deadline
+    return step % 16 == 0 and bool(multihost_utils.broadcast_one_to_all(np.bool_(time.monotonic() >= deadline)))
+
+
+def _check_finite(losses: list[Any], step: int) -> None:
+    if not np.isfinite(jax.device_get(losses)).all():
+        raise FloatingPointError(f"The loss is not finite at step {step}. Lower --rate-factor or --learning-rate.")
+
+
+def _result(state: State, best: Best | None, step: int) -> tuple[Any, Any, int]:
+    return (best.params, best.stats, int(best.step)) if best else (state.params, state.stats, step)
+
+
+def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | None) -> tuple[Any, Any, int]:
+    """Trains up to `settings.steps`, from any `checkpoint`. Returns the variables to keep, and their step."""
+    mesh, is_leader, first = _devices.mesh_of_all(), jax.process_index() == 0, checkpoint.step if checkpoint else 0
+    tx = make_optimizer(settings, task.stacked)
+    tx = tx if task.is_large else optax.chain(tx, bo.track_flips())
+    shapes = state_shapes(task, tx, mesh)
+    log = [record for record in run_folder.read_log(folder) if record["step"] <= first] if checkpoint else []
+    _devices.check_memory(_devices.bytes_per_device(shapes), "The model, with its optimizer,", "Choose a smaller one.")
+    if first == settings.steps:
+        return _result(*_start(task, tx, shapes, checkpoint), first)
+    if is_leader:
+        checkpoints.check_free_space(folder, shapes)
+    train_step, state, best = _prepare(task, tx, shapes, settings.batch_size, checkpoint)
+    if is_leader and not checkpoint:
+        settings.write(folder)
+    _devices.keep_freed_memory()  # Not before the data is read, whose temporary copies must go back to the system.
+    measure = jax.jit(lambda *_: {}) if task.is_large else jax.jit(bo.metrics)
+    losses, deadline = list[Any](), time.monotonic() + CHECKPOINT_SECONDS
+    # tqdm must not drive the steps. A disabled bar calls them from another line, XLA records call stacks in the
+    # program, and processes whose programs differ wait for each other forever.
+    with tqdm(initial=first, total=settings.steps, disable=not is_leader) as progress:
+        for done in range(first + 1, settings.steps + 1):
+            batch = jax.tree.map(
+                lambda x: _devices.put(x, _devices.by_rows(mesh)), task.batch(done - 1, settings.batch_size)
+            )
+            state, loss = train_step(state, batch, np.int32(done - 1), task.teacher)
+            jax.block_until_ready(losses[-1:])  # One step in flight hides the host's work. More can stall collectives.
+            losses.append(loss)
+            progress.update()
+            if is_last := done == settings.steps:
+                state = state._replace(stats=task.finish(*state[:2]))
+            if done * REPORTS // settings.steps > (done - 1) * REPORTS // settings.steps:
+                _check_finite(losses, done)
+                scores, losses = {"loss": np.mean(jax.device_get(losses))} | task.validate(*state[:2]), []
+                _check_finite(list(scores.values()), done)
+                progress.set_postfix({name: f"{value:.3g}" for name, value in scores.items()})
+                log.append(run_folder.log_record(done, scores | jax.device_get(measure(state.params, state.opt_state))))
+                if task.keeps_best and (best is None or scores["validation_loss"] <= float(best.loss)):
+                    best = Best(state.params, state.stats, np.float32(scores["validation_loss"]), np.int32(done))
+                    best = _devices.place(best, mesh)  # A copy, since the next step reuses the state's memory.
+                if is_leader:
+                    run_folder.write_log(folder, log)
+            if is_last or _is_due(deadline, done):
+                _check_finite(losses, done)
+                began, earlier, trees = time.monotonic(), checkpoint, state._asdict() | {"best": best}
+                checkpoint = checkpoints.save(folder, settings, done, task.texts(*(best or state)[:2]), **trees)
+                if earlier and is_leader:
+                    checkpoints.remove(earlier)
+                deadline = time.monotonic() + max(CHECKPOINT_SECONDS, (time.monotonic() - began) / _MOST_TIME_SAVING)
+    return _result(state, best, settings.steps)

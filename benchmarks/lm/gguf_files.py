@@ -11,8 +11,9 @@ import jax
 from flax import nnx
 
 from bamsprod_optax import PackedArray, lm
-from bamsprod_optax.lm import _llama, _text
+from bamsprod_optax.lm import _llama
 from bamsprod_optax.nnx import pack_weights
+from bamsprod_optax.training._tasks.language import text as _text
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
 from benchmarks.lm import _llama_cpp, _runs

@@ -4,8 +4,9 @@ import functools
 import json
 import math
 
-from bamsprod_optax import _cli
-from bamsprod_optax.lm import _scores, _train
+from bamsprod_optax.training import _cli
+from bamsprod_optax.training._tasks.language.task import score_line
+from bamsprod_optax.training._tasks.language.train import fit
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
 from benchmarks.lm import _runs
@@ -38,9 +39,11 @@ def trial(weights: str, own_flags: list[str]) -> dict:
     """It never scores the test split."""
     factor = next_factor(tried(weights))
     flags = *own_flags, "--steps", TRIAL_STEPS, "--rate-factor", factor
-    args = _cli._parser().parse_args(_runs.arguments(f"{weights}-{factor}", *flags))
-    run = _train.fit(args, args.out)
-    line = _scores.line("Validation", run.score, run.params, run.tokenizer, run.corpus.validation)
+    parsed = vars(_cli.parser().parse_args(_runs.arguments(f"{weights}-{factor}", *flags)))
+    del parsed["command"]
+    (options := _cli.options_from(parsed)).folder.mkdir(parents=True, exist_ok=True)
+    task, params, corpus, _ = fit(options)
+    line = score_line("Validation", task.score, params, task.tokens.tokenizer, corpus.validation)
     return {"rate_factor": factor, **_runs.scores(line)["Validation"]}
 
 

@@ -1,14 +1,13 @@
 """A training step of 2 billion parameters for 8 TPU chips, from shapes alone. Nothing is run."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from bamsprod_optax import lm
-from bamsprod_optax.lm import _steps
+from bamsprod_optax import auto_bamsprod, lm
+from bamsprod_optax.training import _devices, _loop
+from bamsprod_optax.training._tasks.language.task import LanguageTask
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
 
@@ -18,15 +17,13 @@ BATCH = 8
 
 def lowered(mesh: Mesh, platform: str = "tpu") -> tuple[jax.stages.Lowered, dict[str, int]]:
     """The step, the number of parameters, and each device's bytes of them and of the optimizer's state."""
-    config, tx = lm.Config(**SHAPE, bfloat16=True, remat=True), _steps.make_optimizer(100_000, 1.0, None)
-    state = _steps.state_shapes(config, tx, mesh)
-    windows = jax.ShapeDtypeStruct((BATCH, config.context + 1), jnp.int32, sharding=_steps.by_rows(mesh))
-    sizes = {
-        name: sum(math.prod(leaf.sharding.shard_shape(leaf.shape)) * leaf.dtype.itemsize for leaf in jax.tree.leaves(x))
-        for name, x in state._asdict().items()
-    }
+    task = LanguageTask(lm.Config(**SHAPE, bfloat16=True, remat=True), mesh, None, BATCH)
+    state = _loop.state_shapes(task, tx := auto_bamsprod(100_000, stacked=task.stacked), mesh)
+    windows = jax.ShapeDtypeStruct((BATCH, SHAPE["context"] + 1), jnp.int32, sharding=_devices.by_rows(mesh))
+    sizes = {name: _devices.bytes_per_device(getattr(state, name)) for name in ("params", "opt_state")}
     sizes["parameters"] = sum(leaf.size for leaf in jax.tree.leaves(state.params))
-    return _steps.make_step(config, tx, mesh).trace(state, windows).lower(lowering_platforms=(platform,)), sizes
+    traced = _loop.make_step(task.loss, tx, state).trace(state, windows, np.int32(0), None)
+    return traced.lower(lowering_platforms=(platform,)), sizes
 
 
 def measure() -> dict[str, int]:

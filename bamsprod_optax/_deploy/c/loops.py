@@ -14,6 +14,7 @@ FORMULAS = {
     **{op: f"{{}} {symbol} {{}}" for op, symbol in (_INFIX | {"and": "&", "or": "|"}).items()},
     **{op: f"{op}f({{}})" for op in ("sqrt", "exp", "log", "tanh", "erf", "floor", "ceil")},
     "not": "!{}",
+    "isnan": "magnitude_bits({}) > INFINITY_BITS",
     "neg": "-{}",
     "abs": "fabsf({})",
     "round": "rintf({})",

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
+from bamsprod_optax import _saving
 from bamsprod_optax._deploy.c import memory
 from bamsprod_optax._deploy.c.steps import Plan
 from bamsprod_optax._deploy.dataflow import nodes
@@ -48,7 +49,7 @@ typedef struct {{
 extern "C" {{
 #endif
 
-/* Reads `batch` examples, and writes their outputs elsewhere. An example that holds NaN or infinity gives NaN.
+/* Reads `batch` examples, and writes their outputs elsewhere. An example that holds {bad_values} gives NaN.
  * It uses one static workspace, so only one thread may call it at a time. */
 void {name}_predict(const float *input, float *output, size_t batch);
 
@@ -84,8 +85,8 @@ void {name}_predict_with({name}_workspace *workspace, const float *input, float 
         run(smaller(BLOCK, batch - first), input + first * {NAME}_INPUT_SIZE, output + first * {NAME}_OUTPUT_SIZE,
             aligned(workspace->reals), workspace->words);
     for (size_t i = 0; i < batch; i++)
-        flag_bad_input(input + i * {NAME}_INPUT_SIZE, {NAME}_INPUT_SIZE, output + i * {NAME}_OUTPUT_SIZE,
-                       {NAME}_OUTPUT_SIZE);
+        flag_bad_input(input + i * {NAME}_INPUT_SIZE, {NAME}_INPUT_SIZE, {takes_nan},
+                       output + i * {NAME}_OUTPUT_SIZE, {NAME}_OUTPUT_SIZE);
 }}
 
 void {name}_predict(const float *input, float *output, size_t batch) {{
@@ -95,6 +96,11 @@ void {name}_predict(const float *input, float *output, size_t batch) {{
 {class_definition}
 {weights}
 """
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `export` wrote this source or header."""
+    return _saving.first_bytes(path).startswith(BANNER.encode())
 
 
 def prefix(path: Path) -> str:
@@ -150,8 +156,10 @@ def files(result: Node, path: Path, class_names: Sequence[str] | None) -> tuple[
         steps += [f"/* {comment}. */", f"{', '.join([call, *(buffer.address for buffer in buffers)])});"]
     class_declaration, class_definition = _classes(name, class_names, result.shape[-1])
     shared = dict(banner=BANNER, stem=path.stem, name=name, NAME=name.upper())
+    takes_nan = any(node.op == "isnan" for node in nodes.in_order([result]))
     header = _HEADER.format(
         **shared,
+        bad_values="infinity" if takes_nan else "NaN or infinity",
         input_shape=", ".join(map(str, x.shape[1:] or (1,))),
         output_shape=", ".join(map(str, result.shape[1:] or (1,))),
         inputs=x.size,
@@ -165,6 +173,7 @@ def files(result: Node, path: Path, class_names: Sequence[str] | None) -> tuple[
     )
     source = _SOURCE.format(
         **shared,
+        takes_nan=int(takes_nan),
         kernels=_kernels(),
         declarations=plan.constants.declarations(),
         definitions="\n\n".join(plan.definitions),

@@ -85,6 +85,19 @@ def _is_nan_test(node: Node) -> bool:
     return node.op in ("ne", "eq") and node.operands[0] is node.operands[1]
 
 
+def _keep_missing_value_tests(results: Sequence[Node]) -> None:
+    """Signs lose NaN, so the one test that is kept replaces an input's NaN before anything else reads that input."""
+    readers = nodes.readers_of(results)
+    tests = list(filter(_is_nan_test, readers))
+    for test in tests:
+        x = test.operands[0]
+        fills = [node for node in readers[x] if node and node.op == "select" and node.operands[0] in tests]
+        fills = [node for node in fills if node.operands[0].operands[0] is x and node.operands[2] is not x]
+        if (x.op, test.op) != ("input", "ne") or not set(readers[x]) <= {*tests, *fills}:
+            raise Unsupported("a test for NaN, other than `where(isnan(input), value, input)` at its start")
+        test.op, test.operands = "isnan", [x]
+
+
 def _is_whole(x: Node) -> bool:
     x = x.operands[0] if x.op == "reshape" else x
     return x.op == "product" and x.settings.planes > 0 and x.operands[0].op == "sign" and x.settings.border % 1 == 0
@@ -190,7 +203,6 @@ def lower(trace: Tracer) -> list[Node]:
             raise Unsupported(f"`{equation.primitive.name}`")
         values.update(zip(map(id, equation.outvars), results, strict=True))
     results = read(jaxpr.outvars)
-    if any(map(_is_nan_test, nodes.in_order(results))):
-        raise Unsupported("a test for NaN")
+    _keep_missing_value_tests(results)
     thresholds.pack_inputs(results)
     return results

@@ -11,7 +11,7 @@ from bamsprod_optax._quant.packed import Shape
 
 UNARY = "neg", "abs", "sqrt", "exp", "log", "tanh", "logistic", "erf", "round", "floor", "ceil"
 BINARY = "add", "sub", "mul", "div", "max", "min", "pow"
-LOGICAL = "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "not"
+LOGICAL = "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "not", "isnan"
 # Their operands broadcast. `select` takes (condition, if false, if true), `sign` is +1 at 0, and `bfloat16` rounds.
 ELEMENTWISE = *UNARY, *BINARY, *LOGICAL, "select", "sign", "real", "bfloat16"
 VIEWS = "reshape", "transpose", "slice", "broadcast"

@@ -9,6 +9,7 @@ import numpy as np
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.dataflow.nodes import Window
 from bamsprod_optax._quant.packed import Shape
+from bamsprod_optax._saving import PRODUCER
 
 Slots = dict[str, jax.ShapeDtypeStruct]  # inputs or outputs, by name
 
@@ -85,4 +86,4 @@ class Builder:
         constants = [tensor for tensor in self._constants.values() if tensor.name in needed]
         graph = helper.make_graph(kept[::-1], "model", *slots, constants)
         opsets = [helper.make_opsetid("", _OPSET)]
-        return helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets, producer_name="bamsprod-optax")
+        return helper.make_model(graph, ir_version=_IR_VERSION, opset_imports=opsets, producer_name=PRODUCER)

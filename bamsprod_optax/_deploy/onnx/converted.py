@@ -59,9 +59,9 @@ def _rewrites() -> dict[str, Any]:
     def dot(x: jax.Array, kernel: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
         (summed, kernel_summed), (stacked, _) = dimension_numbers
         if stacked or not any(x is each for each in signs):
-            return lax.dot_general_p.bind(
-                x, kernel, dimension_numbers=dimension_numbers, **options | {"out_sharding": None}
-            )
+            # ONNX has no precision setting, and jax2onnx refuses the algorithm that bfloat16 attention names.
+            options |= dict(precision=None, out_sharding=None)
+            return lax.dot_general_p.bind(x, kernel, dimension_numbers=dimension_numbers, **options)
         count, inputs = len(summed), math.prod(x.shape[axis] for axis in summed)
         x, kernel = jnp.moveaxis(x, summed, range(-count, 0)), jnp.moveaxis(kernel, kernel_summed, range(count))
         rows, matrix = x.reshape(math.prod(x.shape[:-count]), inputs), kernel.reshape(inputs, -1)

@@ -15,6 +15,7 @@ from bamsprod_optax._deploy.onnx.builder import Builder, Slots, sizes
 from bamsprod_optax._quant.packed import Shape
 
 _RENAMED = dict(logistic="Sigmoid", ge="GreaterOrEqual", gt="Greater", le="LessOrEqual", lt="Less", eq="Equal")
+_RENAMED["isnan"] = "IsNaN"
 _REDUCTIONS = {"add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
 # ONNX Runtime repeats a short vector slowly, so a constant is spread over an example of up to this size.
 _SPREAD = 2**16
@@ -243,8 +244,11 @@ class _Writer:
         # Signs cannot carry NaN, so it goes around them. Another input, such as a mask, may well hold infinity.
         signs = [each for each in nodes.in_order([node]) if each.op in ("above", "sign", "select")]
         before_signs = {each.settings for each in nodes.in_order(signs) if each.op == "input"}
+        take_nan = {each.operands[0].settings for each in nodes.in_order([node]) if each.op == "isnan"}
         for index, (name, x) in enumerate(self.inputs.items()):
             if x.dtype == np.float32 and index in before_signs:
+                if index in take_nan:
+                    name = self.add("Where", self.add("IsNaN", name), np.float32(0), name)
                 total = self.add("ReduceSum", name, sizes(*range(1, x.ndim)), noop_with_empty_axes=1)
                 total = total if x.ndim == like.ndim else self.add("Reshape", total, sizes(-1, *[1] * (like.ndim - 1)))
                 y = self.add("Add", y, self.add("Sub", total, total))

@@ -1,11 +1,13 @@
 """Chooses how to write an ONNX file, names its inputs and outputs, and runs it."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+from bamsprod_optax import _saving
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.dataflow import lowering, nodes
 from bamsprod_optax._deploy.inlining import widened
@@ -28,6 +30,11 @@ def _slots(tree: Any, default: str, taken: Sequence[str] = ()) -> Slots:
     return {name: widened(x) for name, (_, x) in zip(names, found, strict=True)}
 
 
+def is_ours(path: Path) -> bool:
+    """Whether `export` wrote this file. The producer's name follows the IR version and its own tag and length."""
+    return _saving.first_bytes(path)[4:].startswith(_saving.PRODUCER.encode())
+
+
 def convert(trace: Tracer) -> bytes:
     optional_import("onnxruntime", "onnx")
     jaxpr, free, result = trace(None)
@@ -37,6 +44,7 @@ def convert(trace: Tracer) -> bytes:
         model = direct.write(lowering.lower(trace), inputs, outputs)
     except nodes.Unsupported:
         model = converted.write(jaxpr, inputs, outputs)
+        model.producer_name = f"{_saving.PRODUCER}, through {model.producer_name}"
     return model.SerializeToString()
 
 

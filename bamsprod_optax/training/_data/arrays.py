@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bamsprod_optax.training._data import memory
-from bamsprod_optax.training._data.examples import Found, Names, Split, chunks
+from bamsprod_optax.training._data.examples import Contents, Names, Split, chunks
+from bamsprod_optax.training._messages import warn
 
 _LAYOUTS = (
     ("images", "labels", "test_images", "test_labels"),
@@ -18,18 +19,22 @@ _LAYOUTS = (
 
 
 def as_inputs(inputs: np.ndarray, source: object) -> np.ndarray:
+    """Checks an array of inputs, and gives one with three axes a fourth."""
     if inputs.ndim not in (2, 3, 4) or 0 in inputs.shape:
         raise ValueError(
             f"{source}: the inputs have shape {inputs.shape}. "
-            "Save them as (count, columns) or (count, height, width[, channels])."
+            "Save them as (count, columns), (count, time, channels) or (count, height, width[, channels])."
         )
     if inputs.ndim == 4 and inputs.shape[1] <= 4 < inputs.shape[3]:
         raise ValueError(
             f"{source}: images of shape {inputs.shape} look channels-first. Save `images.transpose(0, 2, 3, 1)`."
         )
-    kind = inputs.dtype.kind
-    if kind not in "buif" or (kind == "f" and not all(np.isfinite(chunk).all() for chunk in chunks(inputs))):
-        raise ValueError(f"{source}: the inputs must hold numbers that are finite in float32. Remove NaN and infinity.")
+    is_bad = np.isinf if inputs.ndim == 2 else lambda x: ~np.isfinite(x)
+    if inputs.dtype.kind not in "buif" or (inputs.dtype.kind == "f" and any(is_bad(x).any() for x in chunks(inputs))):
+        raise ValueError(
+            f"{source}: the inputs must hold numbers that are finite in float32. Only a table may have NaN for a "
+            "missing value. Replace or remove the others."
+        )
     return inputs[..., None] if inputs.ndim == 3 else inputs
 
 
@@ -76,12 +81,13 @@ class _Archive:
             return [np.asarray(self.file[key]) for key in keys]
 
     def strings(self, *names: str) -> Names | None:
-        """Optional, so an array that needs pickle is passed over."""
+        """Returns the first of these arrays that lists distinct strings. They are optional, so others are left out."""
         for name in filter(self.keys.__contains__, names):
             with contextlib.suppress(ValueError):
                 (array,) = self.read([name])
                 if array.ndim == 1 and array.dtype.kind in "SU" and len(set(array)) == len(array):
                     return tuple(array.astype(str).tolist())
+            warn(f"{self.path}: `{name}` is left out. Save it as distinct strings, with `{name}.astype(str)`.")
         return None
 
     def columns(self, inputs: np.ndarray) -> Names | None:
@@ -89,7 +95,7 @@ class _Archive:
         return columns if columns and inputs.shape[1:] == (len(columns),) else None
 
 
-def read_npz(path: Path) -> Found:
+def read_npz(path: Path) -> Contents:
     with contextlib.ExitStack() as stack:
         archive = _Archive(path, stack)
         if {"images", "x_train"} <= set(archive.file.files):
@@ -100,10 +106,12 @@ def read_npz(path: Path) -> Found:
             if len(names) == 4 or (names == list(layout[:2]) and not any("test" in key for key in archive.keys)):
                 arrays = archive.read(names)
                 splits = [as_split(*pair, path) for pair in zip(arrays[::2], arrays[1::2], strict=True)]
-                return Found(splits, archive.columns(arrays[0]), archive.strings("class_names", "classes"))
+                columns, class_names = archive.columns(arrays[0]), archive.strings("class_names", "classes")
+                may_be_windows = arrays[0].ndim == 3 and names[0] != "images"
+                return Contents(splits, columns, class_names, may_be_windows=may_be_windows)
     raise ValueError(
         f"{path} holds {sorted(archive.file.files)}. It needs `images` and `labels`, and a test split must be both "
-        "`test_images` and `test_labels`. For a table, write `features` in place of `images`."
+        "`test_images` and `test_labels`. For a table or sensor windows, write `features` in place of `images`."
     )
 
 

@@ -1,8 +1,7 @@
-"""What the readers return, and how to go through it without a second copy."""
+"""What the readers take and return, and how to go through the examples without a second copy."""
 
 import math
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,26 +15,44 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
-class Found(NamedTuple):
-    """Labels are still as the file spells them."""
+class CellTypes(NamedTuple):
+    """What the cells of a CSV file's columns hold."""
+
+    categories: tuple[Names | None, ...]  # An input is an index into these. `None` marks a column of numbers.
+    symbols: Names  # the unit or currency that is written beside each number, if any
+    decimal_marks: tuple[tuple[str, str], ...] = ()  # The file's separator with its decimal mark, if it shows one.
+
+
+class Contents(NamedTuple):
+    """What a reader found. The labels are still as the file spells them, and a missing input is NaN."""
 
     splits: list[Split]  # all the data, or the training and the test split
     columns: Names | None = None
-    names: Names | None = None  # of labels that are numbers
-    pictures: bool = False  # whether the inputs come from picture files
+    class_names: Names | None = None  # of labels that are numbers
+    cell_types: CellTypes | None = None
+    task: str | None = None  # if the reader had to decide it
+    from_picture_files: bool = False
+    may_be_windows: bool = False  # Saved with three axes, and not called images. A fourth has been added.
 
 
-class Wanted(NamedTuple):
-    """How to read a table or a folder of pictures."""
+class ReadOptions(NamedTuple):
+    """What the user's flags, or a trained model, say about the data."""
 
+    task: str | None = None
     label: str | None = None
     ignore: Names = ()
+    categorical: Names = ()
+    decimal: str | None = None
     columns: Names | None = None
+    cell_types: CellTypes | None = None  # of `columns` in training
+    class_names: tuple[str | None, ...] = ()
+    class_depth: int | None = None
     shape: Shape = ()  # nothing, (height, width) or (height, width, channels)
+    eight_bit: bool = False  # Reads pictures as runs before version 6 did: rounded to bytes, with no alpha channel.
 
 
 def chunks(inputs: np.ndarray, most_rows: int = 2**20) -> Iterator[np.ndarray]:
-    """A few megabytes at a time, as the model sees them."""
+    """Yields the inputs in float32, a few megabytes at a time."""
     rows = min(max(2**20 // math.prod(inputs.shape[1:]), 1), most_rows)
     for start in range(0, len(inputs), rows):
         with np.errstate(over="ignore"):
@@ -43,21 +60,12 @@ def chunks(inputs: np.ndarray, most_rows: int = 2**20) -> Iterator[np.ndarray]:
         yield chunk
 
 
-def held_rows(total: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rest, and `count` rows drawn the same way on every call."""
+def held_out_rows(total: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the remaining rows, and `count` rows that are drawn the same way on every call."""
     order = np.random.RandomState(0).permutation(total)  # NumPy never changes this stream.
     return order[count:], order[:count]
 
 
 def hold_out(split: Split, count: int) -> tuple[Split, Split]:
-    rest, held = (Split(split.inputs[rows], split.labels[rows]) for rows in held_rows(len(split.labels), count))
+    rest, held = (Split(split.inputs[rows], split.labels[rows]) for rows in held_out_rows(len(split.labels), count))
     return rest, held
-
-
-def some(items: Iterable[object], most: int = 5) -> str:
-    texts = [repr(str(item)) for item in items]
-    return ", ".join(texts[:most]) + (f" and {len(texts) - most:,} more" if len(texts) > most else "")
-
-
-def warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr, flush=True)

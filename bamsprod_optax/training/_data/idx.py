@@ -13,7 +13,7 @@ import numpy as np
 
 from bamsprod_optax.training._data import memory
 from bamsprod_optax.training._data.arrays import as_split
-from bamsprod_optax.training._data.examples import Found
+from bamsprod_optax.training._data.examples import Contents
 
 _IDX_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 # The publishers' addresses, and the MD5 of each gzipped file.
@@ -70,14 +70,14 @@ def is_in(folder: Path) -> bool:
     return any(_spellings(folder, name) for name in _IDX_NAMES)
 
 
-def read_folder(folder: Path) -> Found:
+def read_folder(folder: Path) -> Contents:
     def read(name: str) -> np.ndarray:
         for path in _spellings(folder, name):
             return _read_idx(path, 3 if "images" in name else 1)
         raise FileNotFoundError(f"{folder} has no {name} or {name}.gz. Name the folder that holds the four idx files.")
 
     arrays = list(map(read, _IDX_NAMES))
-    return Found([as_split(arrays[0], arrays[1], folder), as_split(arrays[2], arrays[3], folder)])
+    return Contents([as_split(arrays[0], arrays[1], folder), as_split(arrays[2], arrays[3], folder)])
 
 
 def _download(name: str, folder: Path) -> Path:
@@ -87,18 +87,19 @@ def _download(name: str, folder: Path) -> Path:
         path = folder / f"{stem}.gz"
         if path.exists() and hashlib.md5(path.read_bytes()).hexdigest() == checksum:
             continue
-        cure = "Try again, or put the four idx files in a folder and pass it as --data."
+        advice = "Try again, or put the four idx files in a folder and pass it as --data."
         try:
             with urllib.request.urlopen(address + path.name, timeout=30) as response:
                 data = response.read()
         except (OSError, http.client.HTTPException) as error:
-            raise OSError(f"Could not download {address}{path.name} ({error}). {cure}") from error
+            raise OSError(f"Could not download {address}{path.name} ({error}). {advice}") from error
         if hashlib.md5(data).hexdigest() != checksum:
-            raise ValueError(f"{address}{path.name} does not match the publisher's checksum. {cure}")
+            raise ValueError(f"{address}{path.name} does not match the publisher's checksum. {advice}")
         path.write_bytes(data)
     return folder
 
 
-def read_published(name: str) -> Found:
+def read_published(name: str) -> Contents:
     installed, cache = _DEBIAN / name, Path.home() / ".cache" / "bamsprod" / name
-    return read_folder(installed if installed.is_dir() else _download(name, cache))._replace(names=_CLASSES.get(name))
+    contents = read_folder(installed if installed.is_dir() else _download(name, cache))
+    return contents._replace(class_names=_CLASSES.get(name))

@@ -1,5 +1,7 @@
-"""The most data that fits. Setting a test split aside copies it once, and JAX needs room too."""
+"""How much memory is free, and how much data fits in it."""
 
+import ctypes
+import platform
 from pathlib import Path
 
 import psutil
@@ -10,13 +12,21 @@ _SMALL = 10**8  # Too little to be the reason that memory runs out.
 
 
 def free() -> int:
+    """The bytes of main memory that this process could still use."""
     limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.exists()]
     return min([psutil.virtual_memory().available, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def check(size: float, source: object, cure: str = "Use fewer examples") -> None:
+def return_freed() -> None:
+    """Gives freed memory back to the system. glibc otherwise keeps what lies between blocks that are still in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def check(size: float, source: object, advice: str = "Use fewer examples") -> None:
+    """Raises if `size` bytes of data do not fit. Setting a test split aside copies them, and JAX needs room too."""
     if size > _SMALL and size > (limit := max((free() - RESERVE) / 2, _SMALL)):
         raise ValueError(
             f"{source} would take {size / 1e9:,.1f} GB as numbers, but the limit here is {limit / 1e9:,.1f} GB: "
-            f"half of the free memory, less 1 GB. {cure}, or a machine with more memory."
+            f"half of the free memory, less 1 GB. {advice}, or a machine with more memory."
         )

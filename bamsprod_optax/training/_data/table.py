@@ -1,134 +1,185 @@
-"""A CSV file: a header, then a row of numbers for each example."""
+"""A CSV file as a matrix of inputs and a column of labels."""
 
 import array
-import csv
 import itertools
-import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from bamsprod_optax.training._data import memory
-from bamsprod_optax.training._data.examples import Found, Names, Split, Wanted, some, warn
+from bamsprod_optax.training._data import cells, csv_rows, labels, memory
+from bamsprod_optax.training._data.column import Column, DecimalMark
+from bamsprod_optax.training._data.examples import CellTypes, Contents, Names, ReadOptions, Split
+from bamsprod_optax.training._messages import listed, warn
 
-SUFFIXES = {".csv", ".tsv", ".txt"}
-_TITLE = "If a title stands above the header, delete it."
-_NO_LABEL = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?"}
-
-
-class Table(NamedTuple):
-    inputs: np.ndarray
-    labels: list[str]
-    columns: Names
-    lines: array.array
+SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
+_NO_LABEL = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?"}  # Other spellings, such as "None", may be classes.
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not empty, each with its line's number."""
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as stream:
-            header = next((line for line in stream if line.strip(" ,;|\t\r\n")), "")
-            stream.seek(0)
-            separator = max(",;\t|", key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
-            reader = csv.reader(stream, delimiter=separator, skipinitialspace=True)
-            yield from ((reader.line_num, row) for row in reader if any(map(str.strip, row)))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise ValueError(f'{path} is not a CSV file in UTF-8 ({error}). Save it as "CSV UTF-8".') from error
+class _Cells:
+    """The text of the chosen columns, held about as compactly as the file holds it."""
+
+    def __init__(self, path: Path, header: csv_rows.Header, names: Names):
+        rows, lines = csv_rows.rows_below(path, header), array.array("q")
+        self.path, self._texts = path, {name: bytearray() for name in names}
+        places = [header.names.index(name) for name in names]
+        while chunk := list(itertools.islice(rows, max(100, 10**5 // len(header.names)))):
+            numbers, chunk_rows = zip(*chunk, strict=True)
+            if not lines:
+                size = path.stat().st_size
+                count = size / np.mean([len(",".join(row)) + 1 for row in chunk_rows])
+                memory.check(max(count * (4 * len(names) + 60), size * len(names) / len(header.names)), path)
+            lines.extend(numbers)
+            columns = list(zip(*chunk_rows, strict=False))
+            for text, place in zip(self._texts.values(), places, strict=True):
+                text += ("\0".join(columns[place]) + "\0").encode()
+        if not lines:
+            raise ValueError(f"{path} has no rows. It needs a header, and then one row for each example.")
+        self.lines = np.array(lines)
+
+    def take(self, name: str, rows: np.ndarray) -> Column:
+        """Returns a column at the rows that a mask keeps, and frees its text."""
+        texts = list(itertools.compress(self._texts.pop(name).decode().split("\0"), rows.tolist()))
+        places = dict(zip(dict.fromkeys(texts), itertools.count()))
+        indices = np.fromiter(map(places.__getitem__, texts), np.int32, len(texts))
+        return Column(self.path, name, [text.strip() for text in places], indices, self.lines[rows])
 
 
-def _is_number(text: str) -> bool:
-    try:
-        return abs(float(text)) <= float(np.finfo(np.float32).max)
-    except ValueError:
-        return False
-
-
-def _choose(path: Path, line: int, header: list[str], wanted: Wanted) -> Names:
-    label = [wanted.label] if wanted.label else []
-    if missing := [name for name in (*label, *wanted.ignore, *(wanted.columns or ())) if name not in header]:
-        raise ValueError(f"{path} has no column {some(missing)}: line {line} names {some(header, 20)}. {_TITLE}")
-    if not label and not wanted.columns and all(map(_is_number, header)):
+def _input_columns(path: Path, header: csv_rows.Header, options: ReadOptions) -> Names:
+    label = [options.label] if options.label else []
+    needed = *label, *options.ignore, *options.categorical, *(options.columns or ())
+    if absent := [name for name in needed if name not in header.names]:
+        raise ValueError(
+            f"{path} has no column {listed(absent)}: line {header.line} names {listed(header.names, 20)}. "
+            "Check the spelling, and that a header names the columns."
+        )
+    if not needed and cells.as_numbers(header.names):
         raise ValueError(f"{path} starts with numbers. Add a header that names the columns.")
-    # A column with no name is an index, as pandas and R write it, or follows a last separator.
-    columns = wanted.columns or tuple(name for name in header if name and name not in (*label, *wanted.ignore))
-    if twice := [name for name, count in Counter(header).items() if count > 1 and name in (*columns, *label)]:
-        raise ValueError(f"{path} has more than one column {some(twice)}. Rename them.")
+    # A column with no name is an index, as pandas and R write it.
+    columns = options.columns or tuple(name for name in header.names if name and name not in (*label, *options.ignore))
+    if twice := [name for name, count in Counter(header.names).items() if count > 1 and name in (*columns, *label)]:
+        raise ValueError(f"{path} has more than one column {listed(twice)}. Rename them.")
+    if options.label in columns:
+        raise ValueError(f"Column {options.label!r} is one of the model's inputs. Name another as --label.")
     if not columns:
-        raise ValueError(f"{path} has no column of inputs: line {line} names {some(header)}. {_TITLE}")
+        raise ValueError(f"{path} has no column of inputs: line {header.line} names {listed(header.names)}. Add one.")
+    if not options.columns and "" in header.names:
+        warn(f"{path}: column {header.names.index('') + 1} has no name, and is left out.")
+    if header.line > 1:
+        warn(f"{path}: line {header.line} is read as the header, and what stands above it is left out.")
     return columns
 
 
-def _refuse_cell(where: str, columns: Names, cells: list[str]) -> ValueError:
-    column, text = next((name, cell) for name, cell in zip(columns, cells, strict=True) if not _is_number(cell))
-    return ValueError(
-        f"{where}: column {column!r} holds {text!r}, which is not a finite number. Fill each cell with a plain number "
-        "(a decimal point, no units or thousands separators), write categories as columns of 0 and 1, "
-        f"or train with --ignore {column!r}."
-    )
+def _read_inputs(
+    text: _Cells, columns: Names, rows: np.ndarray, decimal: DecimalMark, options: ReadOptions
+) -> tuple[np.ndarray, CellTypes]:
+    inputs, trained = np.empty((rows.sum(), len(columns)), np.float32, "F"), options.cell_types
+    categories, symbols, undecided = list[Names | None](), [], {}
+    for place, name in enumerate(columns):
+        column, known = text.take(name, rows), trained.categories[place] if trained else None
+        is_declared = name in options.categorical
+        numbers = None if is_declared or known is not None else cells.as_numbers(column.distinct)
+        if trained and known is None:
+            column.check_unit(numbers, trained.symbols[place])
+        if not numbers:
+            known = column.categories(is_declared) if known is None else known
+            inputs[:, place] = column.indices_in(known)
+        elif decimal.is_needed_for(numbers):
+            undecided[place] = column, numbers
+        else:
+            inputs[:, place] = decimal.values(column, numbers)
+        categories.append(known)
+        symbols.append(numbers.symbol if numbers else "")
+    for place, (column, numbers) in undecided.items():
+        inputs[:, place] = decimal.values(column, numbers)
+    memory.return_freed()  # The text, before a test split copies the numbers.
+    return inputs, CellTypes(tuple(categories), tuple(symbols))
 
 
-def _spelled_as_wanted(header: list[str], wanted: Wanted) -> list[str]:
-    """Letter case does not matter, unless the header itself needs it."""
-    header, names = [name.strip() for name in header], (wanted.label or "", *wanted.ignore, *(wanted.columns or ()))
-    missing = {name.casefold(): name for name in names if name not in header}
-    return [name if name in names else missing.get(name.casefold(), name) for name in header]
+def _open(path: Path, options: ReadOptions) -> tuple[csv_rows.Header, Names, _Cells]:
+    label = (options.label,) if options.label else ()
+    header = csv_rows.find_header(path, (*label, *options.ignore, *options.categorical, *(options.columns or ())))
+    columns = _input_columns(path, header, options)
+    return header, columns, _Cells(path, header, (*columns, *label))
 
 
-def _warn_of_thousands(path: Path, column: str, cells: list[str]) -> None:
-    dotted = [cell for cell in cells if "." in cell]
-    if 0 < len(dotted) < len(cells) and all(re.fullmatch(r"\s*-?[1-9]\d{0,2}\.\d{3}\s*", cell) for cell in dotted):
-        warn(f"{path}: {dotted[0]!r} in column {column!r} is read as a decimal. If the dot marks thousands, remove it.")
+def read_unlabelled(path: Path, options: ReadOptions) -> tuple[Contents, Sequence[int]]:
+    """Returns every row's inputs, and the line on which each row starts."""
+    header, columns, text = _open(path, options._replace(label=None, categorical=()))
+    rows, decimal = np.ones(len(text.lines), bool), DecimalMark(header.separator, options)
+    inputs, types = _read_inputs(text, columns, rows, decimal, options)
+    return Contents([Split(inputs, np.empty(0))], columns, cell_types=types), text.lines.tolist()
 
 
-def read(path: Path, wanted: Wanted) -> Table:
-    rows = _rows(path)
-    first, header = next(rows, (0, []))
-    if not (start := list(itertools.islice(rows, 100))):
-        raise ValueError(f"{path} has no rows. It needs a header, and then one row for each example.")
-    header = _spelled_as_wanted(header, wanted)
-    columns = _choose(path, first, header, wanted)
-    count = path.stat().st_size / np.mean([len(",".join(row)) + 1 for _, row in start])
-    memory.check(count * (4 * len(columns) + 40), path)
-    place_of = {name: place for place, name in enumerate(header)}
-    places, last = [place_of[name] for name in columns], max(place for name, place in place_of.items() if name)
-    values, lines, labels, distinct = array.array("f"), array.array("q"), [], {}  # type: ignore[var-annotated]
-    for line, row in itertools.chain(start, rows):
-        if len(row) <= last or any(map(str.strip, row[last + 1 :])):
-            raise ValueError(
-                f"{path}, line {line}: there are {len(row)} cells, but line {first} names {last + 1}. "
-                f"Give each column a name and each row a value for it, and quote text that holds a separator. {_TITLE}"
-            )
-        cells = [row[place] for place in places]
-        try:
-            values.extend(map(float, cells))
-        except ValueError:
-            raise _refuse_cell(f"{path}, line {line}", columns, cells) from None
-        if wanted.label:
-            if (label := row[place_of[wanted.label]].strip()) in _NO_LABEL:
-                raise ValueError(
-                    f"{path}, line {line}: the label {label!r} is no class. Give the row one, or delete it."
-                )
-            labels.append(distinct.setdefault(label, label))
-        lines.append(line)
-    inputs = np.frombuffer(values, np.float32).reshape(len(lines), -1)
-    if not (finite := np.isfinite(inputs).all(1)).all():
-        raise _refuse_cell(f"{path}, line {lines[finite.argmin()]}", columns, list(map(str, inputs[finite.argmin()])))
-    for column, place in zip(columns, places, strict=True):
-        _warn_of_thousands(path, column, [row[place] for _, row in start])
-    if not wanted.columns and "" in header[:last]:
-        warn(f"{path}: column {header.index('') + 1} has no name, and is left out.")
-    return Table(inputs, labels, columns, lines)
+def _quantities(label: Column, options: ReadOptions) -> cells.Numbers | None:
+    """The labels as numbers, or `None` if they are classes."""
+    if options.task == "classification" or label.name in options.categorical:
+        return None
+    if numbers := cells.as_numbers(label.distinct):
+        values = np.concatenate(list(numbers.readings.values()))
+        task = labels.choose_task(values[~np.isnan(values)], options.task, label.path, is_table=True)
+        return numbers if task == "regression" else None
+    others, mostly_numbers = cells.non_numbers(label.distinct)
+    if options.task or (mostly_numbers and len(label.distinct) > labels.FEW_CLASSES):
+        raise ValueError(
+            f"{label.describe(others[0])}, which is not a number written like the other labels. Correct the "
+            "cell, or pass `--task classification` if the labels are classes."
+        )
+    return None
 
 
-def read_labelled(path: Path, wanted: Wanted) -> Found:
-    if not wanted.label:
-        header = next(_rows(path), (0, []))[1]
-        raise ValueError(f"Name the column of {path} that holds the classes with --label. It has {some(header, 20)}.")
-    table = read(path, wanted)
-    for name, column in zip(table.columns, table.inputs.T, strict=True):
-        if not wanted.columns and len(column) >= 10 and (np.diff(column) == 1).all():
+def _ends_in_totals(columns: list[np.ndarray]) -> bool:
+    """Whether the last row holds the sums of the rows above it, as in a spreadsheet."""
+    filled = [column for column in columns if not np.isnan(column[-1])]
+    adds_several = any(column[-1] and np.count_nonzero(column) > 5 for column in filled)
+    return adds_several and all(np.isclose(x[-1], np.nansum(x[:-1], dtype=float), 1e-4, 0) for x in filled)
+
+
+def _without_last_row(split: Split, types: CellTypes, keep_categories: bool) -> tuple[Split, CellTypes]:
+    """Also forgets a category, such as "Total", that only that row has."""
+    inputs, categories = split.inputs[:-1], list(types.categories)
+    for place, (names, last) in enumerate(zip(types.categories, split.inputs[-1], strict=True)):
+        if names and not keep_categories and not np.isnan(last) and last not in inputs[:, place]:
+            inputs[:, place] -= inputs[:, place] > last
+            categories[place] = names[: int(last)] + names[int(last) + 1 :]
+    return Split(inputs, split.labels[:-1]), types._replace(categories=tuple(categories))
+
+
+def _labelled_rows(label: Column, numbers: cells.Numbers | None, options: ReadOptions) -> np.ndarray:
+    """A mask of the rows that have a label. It says how many have none."""
+    absent = {""} if label.name in options.categorical else _NO_LABEL - set(options.class_names)
+    is_absent = np.isnan(numbers.any_reading) if numbers else np.array([text in absent for text in label.distinct])
+    if not (rows := ~is_absent[label.indices]).any():
+        raise ValueError(f"{label.path}: column {label.name!r} is empty. Name the column that holds the labels.")
+    if not rows.all():
+        spellings = listed(itertools.compress(label.distinct, is_absent))
+        warn(
+            f"{label.path}: {np.sum(~rows):,} of {len(rows):,} rows are left out, the first on line "
+            f"{label.lines[~rows][0]}, as their label is missing ({spellings})."
+        )
+    return rows
+
+
+def read_labelled(path: Path, options: ReadOptions) -> Contents:
+    if not options.label:
+        names = csv_rows.find_header(path, ()).names
+        raise ValueError(f"Name the column of {path} that holds the labels with --label. It has {listed(names, 20)}.")
+    header, columns, text = _open(path, options)
+    decimal = DecimalMark(header.separator, options)
+    label = text.take(options.label, np.ones(len(text.lines), bool))
+    if quantities := _quantities(label, options):
+        decimal.is_needed_for(quantities)
+    rows = _labelled_rows(label, quantities, options)
+    inputs, types = _read_inputs(text, columns, rows, decimal, options)
+    targets = decimal.values(label, quantities) if quantities else np.array(label.distinct, object)[label.indices]
+    split = Split(inputs, targets[rows])
+    numeric = {name: x for name, x, names in zip(columns, inputs.T, types.categories, strict=True) if names is None}
+    if _ends_in_totals([*numeric.values(), *[split.labels] * bool(quantities)]):
+        warn(f"{path}: line {text.lines[rows][-1]} holds the sums of the rows above it, and is left out.")
+        split, types = _without_last_row(split, types, keep_categories=bool(options.cell_types))
+    for name, column in numeric.items():
+        if not options.columns and len(column) >= 10 and (np.diff(column) == 1).all():
             warn(f"column {name!r} counts the rows, which gives sorted labels away. Pass --ignore {name!r}.")
-    return Found([Split(table.inputs, np.array(table.labels, object))], table.columns)
+    types = types._replace(decimal_marks=((header.separator, decimal.mark),) if decimal.mark else ())
+    return Contents([split], columns, cell_types=types, task="regression" if quantities else "classification")

@@ -1,113 +1,110 @@
-"""The range of the inputs, how to normalise them, and whether other inputs are in the same units.
+"""Normalises pictures as a whole and sensor windows by channel, and notices data in other units."""
 
-Each figure is given once for images, and for each column of a table.
-"""
+import dataclasses
 
-import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
-
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from bamsprod_optax.training._data.examples import Names, chunks, some, warn
+from bamsprod_optax.training._data.coding import Values, bin_edges
+from bamsprod_optax.training._data.examples import Shape, chunks
+from bamsprod_optax.training._messages import warn
 
-Values = tuple[float, ...]
-_STRAYS = 2  # distinct no-data values that are looked for at each end
+_OUTLYING = 8  # widths of the inner quantile bins
 
 
-class Units(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Units:
+    """Each tuple has one value, or one for each channel of a window, or in version 1 each column of a table."""
+
     low: Values
     high: Values
     centre: Values
     spread: Values
-    clip: bool  # whether the model holds its inputs to within two spreads of [low, high]
+    clip: bool = False  # Version 1: inputs are held to within two spreads of [low, high].
+    compress: bool = False  # Beyond [low, high], inputs grow as a logarithm, so outliers cannot drown the rest.
+
+    def _along(self, values: Values, ndim: int) -> float | np.ndarray:
+        """The values in a shape that broadcasts over a batch."""
+        return values[0] if len(values) == 1 else np.float32(values).reshape((1, -1) if ndim == 2 else (1, 1, -1, 1))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        low, high, centre, spread = (self._along(each, x.ndim) for each in dataclasses.astuple(self)[:4])
+        if self.compress:
+            inside = jnp.clip(x, low, high)
+            excess = jnp.clip((x - inside) / spread, -1e30, 1e30)
+            return (inside - centre) / spread + jnp.sign(excess) * jnp.log1p(jnp.abs(excess))
+        return ((jnp.clip(x, low - 2 * spread, high + 2 * spread) if self.clip else x) - centre) / spread
+
+    def sample(self, count: int, shape: Shape) -> np.ndarray:
+        """Synthetic inputs, on the grid that keeps the first layer's sums exact."""
+        steps = np.random.RandomState(0).randint(-16, 17, (count, *shape))
+        centre, spread = (self._along(each, steps.ndim) for each in (self.centre, self.spread))
+        values = centre + spread * steps / 8
+        if self.compress:
+            values = np.clip(values, self._along(self.low, steps.ndim), self._along(self.high, steps.ndim))
+        return values.astype(np.float32)
+
+    def ranges(self) -> np.ndarray:
+        """The least and the greatest value, and the spread."""
+        return np.array([self.low, self.high, self.spread])
+
+    def black_and_white(self) -> tuple[float, float]:
+        """What a picture file's 0 and 255 become, for a model that was trained on arrays."""
+        low, high = min(self.low), max(self.high)
+        return next(((0.0, top) for top in (1.0, 255.0) if low >= 0 and top / 2 < high <= top), (low, high))
 
 
-def _blocks(inputs: np.ndarray) -> Iterator[np.ndarray]:
-    return (chunk if chunk.ndim == 2 else chunk.reshape(-1, 1) for chunk in chunks(inputs))
+def _sampled_values(inputs: np.ndarray, groups: int) -> np.ndarray:
+    """About a million values from all over the inputs, in one column for each group."""
+    return np.asarray(inputs[:: -(-inputs.size // 2**20)], np.float32).reshape(-1, groups)
 
 
-def _range(inputs: np.ndarray, above: float | np.ndarray = -np.inf, below: float | np.ndarray = np.inf) -> np.ndarray:
-    """The least value over `above`, and the greatest under `below`."""
-    found = np.array(
-        [(np.where(x > above, x, np.inf).min(0), np.where(x < below, x, -np.inf).max(0)) for x in _blocks(inputs)],
-        float,
-    )
-    return np.stack([found[:, 0].min(0), found[:, 1].max(0)])
+def _fences(values: np.ndarray) -> tuple[float, float]:
+    """The limits beyond which a value would swamp the standard deviation, as a no-data code does."""
+    edges = bin_edges(values).astype(float)
+    low, high = (edges[2], edges[-3]) if len(edges) > 8 else (-np.inf, np.inf)
+    return low - _OUTLYING * (high - low), high + _OUTLYING * (high - low)
 
 
-def _moments(inputs: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mean and standard deviation of the values in [low, high]."""
-    sums = np.zeros((3, len(low)))
-    for x in _blocks(inputs):
-        inside = (x >= low) & (x <= high)
-        above = (x - low) * inside  # Measured from `low`, so that a large offset does not swamp the variance.
-        sums += inside.sum(0), above.sum(0), np.square(above).sum(0)
+def measure(inputs: np.ndarray, by_channel: bool, robust: bool = True) -> Units:
+    """Measures the training inputs. With `robust`, outliers count for neither the range nor the moments."""
+    groups = inputs.shape[-2] if by_channel else 1
+    sample = _sampled_values(inputs, groups)
+    below, above = np.array([_fences(x) for x in sample.T]).T if robust else (-np.inf, np.inf)
+    origin = np.median(sample, 0).astype(float)  # A large offset must not swamp the variance.
+    sums, low, high = np.zeros((3, groups)), np.full(groups, np.inf), np.full(groups, -np.inf)
+    for x in (chunk.reshape(-1, groups) for chunk in chunks(inputs)):
+        inside = (x >= below) & (x <= above)
+        offsets = (x - origin) * inside
+        sums += inside.sum(0), offsets.sum(0), np.square(offsets).sum(0)
+        low = np.minimum(low, x.min(0, where=inside, initial=np.inf))
+        high = np.maximum(high, x.max(0, where=inside, initial=-np.inf))
     mean, square = sums[1:] / sums[0]
-    return low + mean, np.sqrt(np.maximum(square - mean**2, 0))
-
-
-def _without_strays(inputs: np.ndarray, whole: np.ndarray) -> np.ndarray:
-    """The range without its outermost values, where they lie over three times its width from it."""
-    ranges, found = [whole], whole
-    for _ in range(_STRAYS):
-        ranges.append(_range(inputs, *ranges[-1]))
-    for a, b in itertools.product(range(_STRAYS + 1), repeat=2):
-        low, high = ranges[a][0], ranges[b][1]
-        with np.errstate(invalid="ignore"):
-            gap = np.minimum(low - ranges[a - 1][0] if a else np.inf, ranges[b - 1][1] - high if b else np.inf)
-            narrower = (low < high) & (gap > 3 * (high - low)) & (high - low < found[1] - found[0])
-        found = np.where(narrower, [low, high], found)
-    return found
-
-
-def _names(inputs: np.ndarray, columns: Names | None) -> list[str]:
-    return [f"column {name!r}" for name in columns or range(inputs.shape[1])] if inputs.ndim == 2 else ["the images"]
-
-
-def measure(inputs: np.ndarray, columns: Names | None, strays: bool = True) -> Units:
-    """With `strays`, no-data values are named and left out."""
-    whole = kept = _range(inputs)
-    (mean, deviation), names = _moments(inputs, *whole), _names(inputs, columns)
-    if strays and ((core := _without_strays(inputs, whole)) != whole).any():
-        moments = _moments(inputs, *core)
-        ruined = deviation > 3 * moments[1]
-        kept, (mean, deviation) = np.where(ruined, core, whole), np.where(ruined, moments, (mean, deviation))
-        for index in np.flatnonzero(ruined)[:10]:
-            values = " and ".join(f"{value:.7g}" for value in whole[:, index] if value not in kept[:, index])
-            warn(
-                f"{values} in {names[index]} looks like a no-data value: the rest lies in [{kept[0, index]:.7g}, "
-                f"{kept[1, index]:.7g}]. It is left out of the normalisation, and read as just outside that range."
-            )
+    deviation = np.sqrt(np.maximum(square - mean**2, 0))
     # A power of two, and a centre on a coarse grid, keep sums of whole pixel values exact in any order.
     spread = 2.0 ** np.round(np.log2(np.where(deviation > 0, deviation, 1)))
-    centre = np.round(8 * mean / spread) * spread / 8
-    if (coarse := np.spacing(np.abs(centre).astype(np.float32)) > spread / 4).any():
-        warn(f"float32 cannot resolve the changes in {some(np.array(names)[coarse])}. Subtract the usual value.")
-    low, high, centres, spreads = (tuple(values.tolist()) for values in (*kept, centre, spread))
-    return Units(low, high, centres, spreads, bool((kept != whole).any()))
+    centre = np.round(8 * (origin + mean) / spread) * spread / 8
+    if (np.spacing(np.abs(centre).astype(np.float32)) > spread / 4).any():
+        warn("the inputs vary too little beside their size for float32 to resolve. Subtract their usual value.")
+    # A channel that is constant in training has no spread to go by, should it vary later.
+    compress = bool(sums[0].sum() < inputs.size or (deviation == 0).any())
+    lows, highs, centres, spreads = (tuple(values.tolist()) for values in (low, high, centre, spread))
+    return Units(lows, highs, centres, spreads, compress=compress)
 
 
-def compare(inputs: np.ndarray, units: Units, columns: Names | None, what: object) -> None:
-    """Warns of inputs that seem not to be in the units of the training data."""
-    (least, most), (low, high, _, spread) = _range(inputs), np.array(units[:4])
-    reach, sample = np.maximum(high - low, spread), inputs[:: -(-inputs.size // 2**20)]
-    quantiles = (0.5, 0.5) if inputs.ndim == 2 else (0.02, 0.98)
-    lower, upper = np.quantile(np.concatenate(list(_blocks(sample))), quantiles, 0)
-    odd = (lower < low - reach / 2) | (upper > high + reach / 2)
-    if not units.clip:
-        odd |= (least < low - 10 * reach) | (most > high + 10 * reach)
-    if inputs.ndim > 2 or len(inputs) >= 20:
-        odd |= (least < most) & (most - least < spread / 4)
-    for index in np.flatnonzero(odd)[:5]:
-        warn(
-            f"{what} seems to be in other units, or to hold a no-data value. For {_names(inputs, columns)[index]} it "
-            f"spans [{least[index]:.7g}, {most[index]:.7g}], and the training data [{low[index]:.7g}, "
-            f"{high[index]:.7g}]. Results on it cannot be trusted until it is converted."
-        )
-
-
-def black_and_white(units: Units) -> tuple[float, float]:
-    """What a picture file's 0 and 255 become, for a model that was trained on arrays."""
-    low, high = units.low[0], units.high[0]
-    return next(((0.0, top) for top in (1.0, 255.0) if low >= 0 and top / 2 < high <= top), (low, high))
+def warn_of_other_units(inputs: np.ndarray, ranges: np.ndarray, names: list[str], source: object) -> None:
+    """Warns of inputs that mostly lie far outside the training range, or that fill only a sliver of it."""
+    (low, high, spread), is_whole_picture = ranges, inputs.ndim > 2 and len(names) == 1
+    for index, values in enumerate(_sampled_values(inputs, len(names)).T):
+        if not len(values := values[~np.isnan(values)].astype(float)) or low[index] == high[index]:
+            continue
+        lower, upper = np.quantile(values, (0.02, 0.98) if is_whole_picture else (0.5, 0.5))
+        margin = (high[index] - low[index]) / 2
+        is_sliver = (is_whole_picture or len(np.unique(values)) >= 20) and 0 < np.ptp(values) < spread[index] / 4
+        if lower < low[index] - margin or upper > high[index] + margin or is_sliver:
+            return warn(
+                f"{source} seems to be in other units. For {names[index]} it spans [{values.min():.7g}, "
+                f"{values.max():.7g}], and the training data [{low[index]:.7g}, {high[index]:.7g}]. "
+                "Results on it cannot be trusted until it is converted."
+            )

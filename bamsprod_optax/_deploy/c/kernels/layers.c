@@ -261,15 +261,21 @@ KERNEL void pool(const window *w, int sums, size_t examples, const float *restri
     }
 }
 
-/* Signs cannot carry NaN, so a bad input would otherwise look like a good one. It reads bits, to survive fast maths. */
-KERNEL void flag_bad_input(const float *input, size_t inputs, float *output, size_t outputs) {
-    uint32_t carries = 0;
-    for (size_t i = 0; i < inputs; i++) {
-        uint32_t bits;
-        memcpy(&bits, input + i, sizeof bits);
-        carries |= (bits & 0x7f800000u) + 0x00800000u;
-    }
-    if (carries >> 31)
+#define INFINITY_BITS 0x7f800000u
+
+/* Tests on these bits survive fast maths, which assumes that every float is finite. */
+KERNEL uint32_t magnitude_bits(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits & 0x7fffffffu;
+}
+
+/* Signs cannot carry NaN, so a bad input would otherwise look like a good one. */
+KERNEL void flag_bad_input(const float *input, size_t inputs, int takes_nan, float *output, size_t outputs) {
+    int is_bad = 0;
+    for (size_t i = 0; i < inputs; i++)
+        is_bad |= takes_nan ? magnitude_bits(input[i]) == INFINITY_BITS : magnitude_bits(input[i]) >= INFINITY_BITS;
+    if (is_bad)
         for (size_t i = 0; i < outputs; i++) output[i] = NAN;
 }
 

@@ -1,0 +1,1 @@
+"""What the training loop can train. Each task supplies its batches, loss, scores and commands."""

@@ -1,0 +1,1 @@
+"""Language modelling on one text. It needs the `lm` extra."""

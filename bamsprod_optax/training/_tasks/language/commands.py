@@ -1,0 +1,51 @@
+"""`bamsprod generate`, `evaluate` and `export`, for a language model."""
+
+from pathlib import Path
+
+from bamsprod_optax import lm
+from bamsprod_optax._runs.settings import Settings
+from bamsprod_optax.lm import _sources
+from bamsprod_optax.training import _devices
+from bamsprod_optax.training._messages import printable
+from bamsprod_optax.training._tasks.language import text
+from bamsprod_optax.training._tasks.language.task import score_line, scorer
+from bamsprod_optax.training._tasks.language.train import BATCH_SIZE
+
+
+def _is_control(char: str) -> bool:
+    return char not in "\n\t" and (char < " " or "\x7f" <= char < "\xa0")
+
+
+def generate(run: Path, prompt: str, max_tokens: int, temperature: float, top_k: int, seed: int) -> None:
+    pieces = lm.generate(*lm.load(run), prompt, max_tokens=max_tokens, temperature=temperature, top_k=top_k, seed=seed)
+    print(prompt, end="", flush=True)
+    for piece in pieces:  # A model repeats what it was trained on, codes that steer a terminal included.
+        print("".join(printable(char) if _is_control(char) else char for char in piece), end="", flush=True)
+    print()
+
+
+def evaluate(run: Path, data: str | None) -> None:
+    settings = Settings.read(run)
+    passage = text.read(path := Path(data or settings.data))
+    if text.checksum(passage) == settings.data_checksum:
+        title, passage = "Test", text.split(passage).test
+    elif not data:
+        raise ValueError(f"{path} has changed, so the run's test split is lost. Pass it or another text as --data.")
+    elif not passage:
+        raise ValueError(f"{path} is empty. Pass a text as --data.")
+    else:
+        title = f"All of {path}"
+    (config, tokenizer, params), mesh = _sources.open_source(run), _devices.mesh_of_all()
+    score = scorer(config, mesh, -(-BATCH_SIZE // mesh.size) * mesh.size)
+    print(score_line(title, score, _devices.place(params(), mesh, split=True), tokenizer, passage))
+
+
+def predict(run: Path, inputs: list[Path]) -> None:
+    raise ValueError(f"{run} holds a language model. Use `bamsprod generate`.")
+
+
+def export(run: Path, file: Path, data: str | None) -> None:
+    """A language model's run needs no data, so `data` is not read."""
+    lm.export(*lm.load(run), file)
+    size = sum(path.stat().st_size for path in (file.iterdir() if file.is_dir() else [file]))
+    print(f"Wrote {file} ({size:,} bytes).")

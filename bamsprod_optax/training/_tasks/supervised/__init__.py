@@ -1,0 +1,1 @@
+"""Classification and regression, on tables, sensor windows and pictures."""

@@ -1,0 +1,119 @@
+"""Builds the model that a description names, from a recipe or the user's code, and runs it on many inputs."""
+
+import functools
+import math
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from bamsprod_optax import nnx as bnn
+from bamsprod_optax import ste_sign
+from bamsprod_optax.training._data.coding import Coding
+from bamsprod_optax.training._data.examples import chunks
+from bamsprod_optax.training._tasks.supervised.description import Description
+from bamsprod_optax.training._tasks.supervised.recipes import RECIPES, with_real_head
+from bamsprod_optax.training._tasks.supervised.regression import Regression
+
+_BATCH = 256
+
+
+class Predictor(nnx.Module):
+    """Takes inputs, and gives a quantity, in the units of the data file. So an exported model needs no other code."""
+
+    def __init__(self, body: nnx.Module, description: Description):
+        self.body, self.description = body, description
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        outputs, task = self.body(self.description.preprocessing(inputs)), self.description.task  # type: ignore[operator]
+        return outputs * task.deviation + task.mean if isinstance(task, Regression) else outputs
+
+
+def _import_users(name: str) -> Callable[..., nnx.Module]:
+    """Imports `module:function`, which must come from the command line."""
+    module, _, function = name.rpartition(":")
+    if not module or not function.isidentifier():
+        raise ValueError(f"--model is {name!r}. Write it as module:function, such as my_models:build.")
+    folder, module = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
+    if (place := str(folder.resolve())) not in sys.path:
+        sys.path.insert(0, place)
+    try:
+        return pkgutil.resolve_name(f"{module}:{function}")
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"--model {name} cannot be imported from {place} ({error}). Check the name.") from error
+
+
+def to_float(model: nnx.Module) -> None:
+    """Removes each kernel's quantizer, and puts a ReLU in place of each input's, in place."""
+    for _, layer in list(nnx.iter_graph(model)):
+        if isinstance(layer, nnx.Module) and hasattr(layer, "kernel_quantizer"):
+            layer.kernel_quantizer = None
+            if layer.input_quantizer is not None:  # type: ignore[attr-defined]
+                layer.input_quantizer = jax.nn.relu  # type: ignore[attr-defined]
+            if isinstance(layer, bnn.BinaryConv):
+                layer.pad_value = 0.0
+
+
+def _recipes_body(description: Description) -> Callable[..., nnx.Module]:
+    recipe, coding = RECIPES[description.recipe], description.preprocessing
+    if recipe.takes != "any" and len(description.shape) == 1:
+        raise ValueError(f"The recipe {description.recipe!r} needs {recipe.takes}, not a table. Use `small` or `mlp`.")
+    takes_signs = isinstance(coding, Coding) and coding.form == "steps"
+    build = functools.partial(recipe.build, input_quantizer=ste_sign) if takes_signs else recipe.build
+    return build if description.classes else functools.partial(with_real_head, build)
+
+
+def builder(description: Description, flag: str | None, source: object) -> Callable[[int], Predictor]:
+    """Returns a function from a seed to a new model. `flag` is what the user gave as --model."""
+    if description.model and not flag:
+        raise ValueError(
+            f"{source} was trained with --model {description.model!r}. A file never chooses code to run: "
+            "if you trust that code, name it on the command line."
+        )
+    if flag and not description.model:
+        raise ValueError(f"{source} holds the recipe {description.recipe!r}. Leave --model out.")
+    make_body = _import_users(flag) if flag else _recipes_body(description)
+    coding, outputs = description.preprocessing, description.task.outputs
+    shape = (coding.width,) if isinstance(coding, Coding) else description.shape
+
+    def build(seed: int) -> Predictor:
+        body = make_body(shape, outputs, nnx.Rngs(seed))
+        if not isinstance(body, nnx.Module):
+            raise TypeError(f"it returned {type(body).__name__}")
+        nnx.update(body, jax.tree.map(jnp.asarray, nnx.state(body)))  # A variable may hold a Python number.
+        if description.in_float:
+            to_float(body)
+        return Predictor(body, description)
+
+    if not flag:  # One compilation in place of one for each initializer. The user's code may close over arrays.
+        return nnx.jit(build, static_argnums=0)
+    wanted = f"It must take (shape, classes, rngs), and return an NNX module from {(2, *shape)} to {(2, outputs)}."
+    try:
+        found = jax.eval_shape(lambda x: build(0)(x), description.sample(2)).shape
+    except Exception as error:  # The user's code may fail in any way.
+        raise ValueError(f"--model {flag} failed with {type(error).__name__}: {error}. {wanted}") from error
+    if found != (2, outputs):
+        raise ValueError(f"--model {flag} gives outputs of shape {found}. {wanted}")
+    return build
+
+
+@nnx.jit
+def _call(model: Any, inputs: np.ndarray) -> jax.Array:
+    return model(inputs)
+
+
+def outputs_of(model: Any, inputs: np.ndarray) -> np.ndarray:
+    """Runs an NNX model in evaluation mode, or a frozen one. Batches are filled to one size, to compile only once."""
+    call = functools.partial(_call, model) if isinstance(model, nnx.Module) else model
+    size = int(np.clip(2**20 // math.prod(inputs.shape[1:]), 1, _BATCH))
+    parts = [np.asarray(call(np.resize(x, (size, *x.shape[1:]))), np.float32)[: len(x)] for x in chunks(inputs, size)]
+    outputs = np.concatenate(parts)
+    if np.isnan(outputs).any() or np.isinf(outputs.max(1)).any():
+        raise FloatingPointError("The model's outputs are not finite. Check the inputs' units, or train it again.")
+    return outputs

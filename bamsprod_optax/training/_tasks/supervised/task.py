@@ -1,0 +1,86 @@
+"""Classification and regression as the training loop sees them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from bamsprod_optax._runs.settings import Settings
+from bamsprod_optax.training import _devices
+from bamsprod_optax.training._data.coding import Coding
+from bamsprod_optax.training._data.examples import Split, held_out_rows
+from bamsprod_optax.training._data.load import Dataset
+from bamsprod_optax.training._loop import rows_of_step
+from bamsprod_optax.training._tasks.supervised import augment, trained
+from bamsprod_optax.training._tasks.supervised.description import Description
+from bamsprod_optax.training._tasks.supervised.model import outputs_of
+
+TEACHERS_SHARE = 0.9
+
+
+def stacked_axes(model: nnx.Module) -> Any:
+    """For each parameter, how many leading axes `scan` or `vmap` has added to its dense or conv layer."""
+    depths = {
+        path: layer.kernel.ndim - len(getattr(layer, "kernel_shape", "io"))
+        for path, layer in nnx.iter_graph(model)
+        if isinstance(layer, nnx.Linear | nnx.Conv | nnx.LinearGeneral | nnx.ConvTranspose | nnx.Einsum)
+    }
+    if not any(depths.values()):
+        return None
+    return nnx.map_state(lambda path, _: depths.get(path[:-1], 0), nnx.state(model, nnx.Param))
+
+
+class SupervisedTask:
+    """A `Task`. `build` gives the model before training, and `teacher` is a function that is also a pytree."""
+
+    is_large = False
+
+    def __init__(
+        self, build: Callable[[], nnx.Module], description: Description, settings: Settings, data: Dataset, teacher: Any
+    ):
+        self._build, self._description, self._settings, self._data = build, description, settings, data
+        count = len(data.train.labels)
+        self._rows, held = held_out_rows(count, min(max(count // 10, 1), 5000))
+        self._validation = Split(data.train.inputs[held], data.train.labels[held])
+        self.teacher = _devices.place(teacher, _devices.mesh_of_all())
+        self.keeps_best = not description.classes or isinstance(description.preprocessing, Coding)
+        outline = nnx.eval_shape(build)
+        self.shapes, self.stacked = trained.split(outline)[1:], stacked_axes(outline)
+        parameters = _devices.with_shardings(self.shapes, _devices.mesh_of_all(), split=False)
+        _devices.check_memory(3 * _devices.bytes_per_device(parameters), "The model", "Choose a smaller one.")
+        self._graph = trained.graph_and_shapes(build, description)[0]
+
+    def model(self, params: Any, stats: Any) -> nnx.Module:
+        """The model with these variables, for evaluation."""
+        return trained.for_evaluation(self._graph, params, stats)
+
+    def initial(self, shardings: tuple[Any, Any]) -> tuple[Any, Any]:
+        return jax.tree.map(_devices.put, trained.split(self._build())[1:], shardings)
+
+    def batch(self, step: int, size: int) -> Split:
+        rows = self._rows[rows_of_step(len(self._rows), step, size, self._settings.seed)]
+        return Split(self._data.train.inputs[rows].astype(np.float32), self._data.train.labels[rows])
+
+    def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
+        (inputs, labels), task = batch, self._description.task
+        inputs = augment.apply(
+            self._settings.augment, jax.random.fold_in(jax.random.key(self._settings.seed), step), inputs
+        )
+        model = nnx.merge(self._graph, params, stats, copy=True)
+        loss = task.loss(outputs := model(inputs), labels)
+        if teacher is not None:
+            loss = TEACHERS_SHARE * task.distillation_loss(outputs, teacher(inputs)) + (1 - TEACHERS_SHARE) * loss
+        return loss.mean(), nnx.state(model, nnx.Not(nnx.Param))
+
+    def finish(self, params: Any, stats: Any) -> Any:
+        trained.reestimate_statistics(model := self.model(params, stats), self._data)
+        return _devices.place(nnx.state(model, nnx.Not(nnx.Param)), _devices.mesh_of_all())
+
+    def validate(self, params: Any, stats: Any) -> dict[str, float]:
+        outputs = outputs_of(self.model(params, stats), self._validation.inputs)
+        return self._description.task.validation_scores(outputs, self._validation.labels)
+
+    def texts(self, params: Any, stats: Any) -> dict[str, str]:
+        return trained.texts(self.model(params, stats), self._description)

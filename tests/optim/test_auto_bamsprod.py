@@ -1,0 +1,180 @@
+"""The rule of `auto_bamsprod` and its links, against NumPy and Optax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import bamsprod_optax as bo
+from tests.helpers import assert_close, assert_equal, final, normal, problem, row, trajectory
+from tests.optim import reference
+
+SHAPES = {
+    "conv": {"binary_kernel": (3, 3, 4, 12)},
+    "wide": {"binary_kernel": (80, 130)},
+    "tall": {"binary_kernel": (130, 80)},
+    "table": {"embedding": (40, 16)},
+    "head": {"kernel": (100, 10), "bias": (10,)},
+}
+PARAMS = jax.tree.map(lambda shape: 0.1 * normal(0, *shape), SHAPES, is_leaf=lambda x: isinstance(x, tuple))
+GRADS = jax.tree.map(lambda p: normal(1, 60, *p.shape) + 0.3, PARAMS)
+GRADS["table"]["embedding"][:, 10:] *= normal(2, 60, 30, 1) > 1
+GRADS["conv"]["binary_kernel"] = np.float32(np.where(normal(3, 60, 3, 3, 4, 12) > 2.3, 50, -1))  # rare large gradients
+
+
+def kernel(values):
+    return {"binary_kernel": values}
+
+
+def update(tx, gradients, params=None):
+    params = gradients if params is None else params
+    return jax.jit(tx.update)(gradients, tx.init(params), params)[0]
+
+
+@pytest.mark.parametrize(("total", "decay"), [(50, 0.0), (9000, 0.1), (None, 0.0)])
+def test_agrees_with_numpy(total, decay):
+    history, _ = trajectory(bo.auto_bamsprod(total, weight_decay=decay), PARAMS, GRADS)
+    for layer, leaves in PARAMS.items():
+        for name, w in leaves.items():
+            steps = reference.auto_bamsprod(w, GRADS[layer][name], total, name == "binary_kernel", decay)
+            assert_close(history[layer][name], np.array(list(steps)), 2e-3)
+
+
+def test_many_equal_leaves_step_as_each_does_alone():
+    params = [kernel(normal(seed, 6, 4) / (seed + 3)) | {"bias": normal(seed, 4)} for seed in range(27)]
+    grads = [jax.tree.map(lambda p, s=seed: normal(s, 5, *p.shape) * 2.0**s, leaf) for seed, leaf in enumerate(params)]
+    tx = bo.auto_bamsprod(20)
+    alone = jax.jit(lambda params, grads: final(tx, params, grads))
+    assert_close(final(tx, params, grads), list(map(alone, params, grads)))
+
+
+def test_many_equal_leaves_are_compiled_together():
+    def count(leaves, operation):
+        params, tx = [kernel(jnp.ones((4, 4)))] * leaves, bo.auto_bamsprod(10)
+        return jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text().count(f" {operation}(")
+
+    assert 0 < count(24, "sqrt") < 2 * count(1, "sqrt")
+
+
+def test_the_running_maximum_is_optaxs_amsgrad_while_the_second_moment_rises():
+    params, grads = np.zeros(8, np.float32), np.float32(normal(0, 8) * 1.2 ** np.arange(20)[:, None])
+    assert_close(final(bo.scale_by_running_max(), params, grads), final(optax.scale_by_amsgrad(), params, grads), 1e-3)
+
+
+@pytest.mark.parametrize("shape", [(8, 24), (24, 8), (2, 3, 4, 8)])
+def test_orthogonalize_evens_out_singular_values_and_keeps_the_norm(shape):
+    u = normal(0, *shape) + 1
+    found = update(bo.orthogonalize(), kernel(u), kernel(u * 0))["binary_kernel"]
+    before, after = (np.linalg.svd(np.reshape(x, (-1, shape[-1])), compute_uv=False) for x in (u, found))
+    assert before[0] / before[-1] > 5 and after[0] / after[-1] < 2
+    assert_close(np.linalg.norm(after), np.linalg.norm(before), 1e-3)
+    assert_close(update(bo.orthogonalize(0.0), kernel(u), kernel(u * 0)), kernel(u))
+
+
+def test_the_orthogonal_share_fades_while_large_entries_carry_the_update():
+    u = 0.1 * normal(0, 8, 8)
+    u[0, 0] = 2
+    history, _ = trajectory(bo.orthogonalize(0.5, max_burst=1.4), kernel(u * 0), kernel(np.tile(u, (30, 1, 1))))
+    bursts = np.mean(u**4) / np.mean(u**2) * (1 - 0.98 ** np.arange(1, 31))
+    shares = 0.5 * np.clip((1.4 - bursts) / 0.35, 0, 1)
+    assert shares[0] == 0.5 and shares[-1] == 0
+    assert_close(history, kernel(np.cumsum([reference.blend(u, share) for share in shares], 0)), 1e-3)
+
+
+def test_a_vanishing_update_stays_finite_and_small():
+    sizes = np.float32(10.0 ** -np.arange(0, 45, 0.25))[:, None, None]
+    found = update(bo.orthogonalize(stacked=1), kernel(sizes * normal(0, 8, 8)))["binary_kernel"]
+    assert (np.abs(found) <= 10 * sizes).all()
+
+
+def test_the_band_on_the_running_maximum_is_bamsprod():
+    params, grads = problem()
+    banded = bo.with_band(bo.scale_by_running_max(), 0.3)
+    tx = optax.chain(banded, optax.scale_by_learning_rate(0.3), bo.project_latent_weights(), bo.track_flips())
+    history, state = trajectory(tx, params, grads)
+    leaf = params["layer"]["binary_kernel"], np.float64(grads["layer"]["binary_kernel"])
+    assert_close(
+        history["layer"]["binary_kernel"], np.array(list(reference.bamsprod(*leaf, 0.3, band_rate=0.08))), 1e-4
+    )
+    assert state[0].own_moments is None and bo.metrics(row(history, -1), state)["layer/band_binds"] > 0
+
+
+def test_the_band_on_another_direction_and_with_other_edges():
+    g = np.float32([1, 2, 10, 0.1])
+    tx = bo.with_band(optax.scale_by_sign(), 0.01, edges=lambda closure, rate: (0.1, 2.0))
+    clipped = np.clip(g**2, 0.1 * np.mean(g**2), np.maximum(2 * np.mean(g**2), g**2))
+    assert_close(
+        update(tx, kernel(g) | {"bias": g}, kernel(g / 20) | {"bias": g}), kernel(g / clipped**0.5) | {"bias": g / g}
+    )
+
+
+def test_the_direction_must_be_told_the_rate():
+    with pytest.raises(TypeError, match="learning_rate"):
+        bo.scale_by_bamsprod()
+
+
+def test_rates_without_their_box_and_a_projection_with_a_bound():
+    params, steps = kernel(np.full((16, 4), 0.25, np.float32)), kernel(np.full((16, 4), 100, np.float32))
+    assert_close(update(bo.scale_by_layer_rates(), steps, params), kernel(np.full((16, 4), 0.5)))
+    assert_close(update(bo.scale_by_layer_rates(box=None), steps, params), kernel(np.full((16, 4), 100 / 32)))
+    assert_close(update(bo.project_latent_weights(bound=0.3), steps, params), kernel(np.full((16, 4), 0.05)))
+
+
+def test_a_schedule_of_ones_own_and_a_mask():
+    params, grads = problem()
+    own = optax.join_schedules(
+        [optax.linear_schedule(0.5, 1, 1), optax.constant_schedule(1), optax.linear_schedule(1, 0, 24)], [2, 16]
+    )
+    found, built_in = (final(tx, params, grads) for tx in (bo.auto_bamsprod(schedule=own), bo.auto_bamsprod(40)))
+    assert_close(found["bias"], built_in["bias"], 1e-4)
+    # Its kernels are orthogonalized as in a run of unknown length.
+    endless = bo.auto_bamsprod(schedule=lambda step: jnp.minimum((step + 1) / 50, 1) / jnp.sqrt(1 + step / 300))
+    assert_close(final(endless, params, grads), final(bo.auto_bamsprod(), params, grads), 1e-4)
+    masked, plain, decayed = (
+        final(bo.auto_bamsprod(40, **options), params, grads)
+        for options in (dict(weight_decay=0.5, mask=bo.binary_mask), {}, dict(weight_decay=0.5))
+    )
+    assert_close(masked, {"bias": plain["bias"], "layer": decayed["layer"]})
+
+
+def test_a_run_made_longer_warms_up_again():
+    ones, short, long = np.ones(200, np.float32), bo.scale_by_auto_schedule(100), bo.scale_by_auto_schedule(400)
+    for done in (90, 100, 130):
+        history, state = trajectory(short, 0.0, ones[:done])
+        factors = -np.diff(trajectory(long, history[-1], ones, state)[0], prepend=np.array(history[-2:]))
+        assert_close(np.diff(factors).max(), 1 / 20, 1e-4)
+        assert_close(factors[-1], (400 - done - 199) / 240, 1e-4)
+
+
+def test_nothing_moves_after_the_last_step():
+    params, grads = problem()
+    history, _ = trajectory(bo.auto_bamsprod(30, weight_decay=0.1), params, grads)
+    assert_equal(row(history, -1), row(history, 29))
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [({}, 12), (dict(total_steps=9), 8), (dict(total_steps=9, mu_dtype="bfloat16"), 6)]
+)
+def test_bytes_of_state(options, size):
+    state = jax.eval_shape(bo.auto_bamsprod(**options).init, kernel(jnp.zeros((100, 100))))
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) // 10_000 == size
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: bo.auto_bamsprod(0.01), "takes no learning rate"),
+        (lambda: bo.auto_bamsprod(optax.constant_schedule(0.01)), "takes no learning rate"),
+        (lambda: bo.auto_bamsprod(10, schedule=optax.constant_schedule(1)), "only one"),
+        (lambda: bo.auto_bamsprod(10, weight_decay=-1), "`weight_decay` is -1"),
+        (lambda: bo.orthogonalize(1.5), "`share` is 1.5"),
+        (lambda: bo.orthogonalize(block_size=0), "`block_size` is 0"),
+        (lambda: bo.project_latent_weights(bound=0), "`bound` is 0"),
+        (lambda: bo.scale_by_running_max(nu_dtype=jnp.bfloat16), "rounds away"),
+        (lambda: bo.scale_by_running_max(b2=0.9, nu_dtype=jnp.float16), "range of float32"),
+    ],
+)
+def test_bad_arguments(make, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        make()

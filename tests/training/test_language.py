@@ -1,0 +1,151 @@
+"""From a text file to text, through the command line."""
+
+import math
+import re
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+from flax import nnx
+
+from bamsprod_optax import distillation_loss, lm
+from bamsprod_optax._runs.folder import read_log
+from bamsprod_optax.lm import _generation
+from bamsprod_optax.training import _devices, _loop
+from bamsprod_optax.training._tasks.language import text as _text
+from bamsprod_optax.training._tasks.language.task import LanguageTask, Tokens
+from benchmarks.lm._runs import scores
+from tests.helpers import FIXTURES, assert_close, run
+from tests.lm.test_model import logits
+
+LICENSE = Path(__file__).parents[2] / "LICENSE"
+STORED, PRETRAINED = FIXTURES / "v5", FIXTURES / "transformers" / "tied"
+TINY = "--no-gguf", "--width", 16, "--num-layers", 2, "--num-heads", 2, "--vocab-size", 280, "--context", 16
+ODD_TEXT = "Grüße, 世界! 🙂\n\n  tab\there 123 don't\x1b[0m"
+
+
+def train(folder, *flags, data=LICENSE):
+    with mock.patch.object(_loop, "REPORTS", 2):
+        run("train", "--recipe", "lm", "--data", data, "--out", folder, "--steps", 40, *flags)
+
+
+@pytest.mark.parametrize("stored", [STORED, FIXTURES / "v7"], ids=lambda folder: folder.name)
+def test_stored_run_scores_resumes_and_is_not_mixed_with_another(stored, tmp_path, capsys):
+    folder, text = shutil.copytree(stored / "run", tmp_path / "run"), stored / "text.txt"
+    expected, flags = scores((stored / "scores.txt").read_text()), (*TINY, "--rate-factor", 1)
+    run("evaluate", folder, "--data", text)
+    printed = capsys.readouterr()
+    assert scores(printed.out)["Test"] == pytest.approx(expected["Half"], rel=2e-3) and "unfinished" in printed.err
+    with pytest.raises(SystemExit, match="whose weights is ternary, not binary"):
+        train(folder, *flags, "--weights", "binary", data=text)
+    # The same text, as Windows' editors save it.
+    (tmp_path / "copy.txt").write_text(text.read_text(encoding="utf-8"), "utf-8-sig", newline="\r\n")
+    train(folder, *flags, data=tmp_path / "copy.txt")
+    printed = capsys.readouterr()
+    assert "20/40" in printed.err and " 0/40" not in printed.err
+    found = scores(printed.out)["Test"]
+    assert found["bits_per_byte"] == pytest.approx(expected["Test"]["bits_per_byte"], rel=0.01)
+    assert [record["step"] for record in read_log(folder)] == [20, 40]
+    test = _text.split(text.read_text(encoding="utf-8")).test
+    per_byte = len(lm.load(folder)[1].encode(test).ids) / len(test.encode())
+    assert found["bits_per_byte"] == pytest.approx(math.log2(found["perplexity"]) * per_byte, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_a_run_starts_from_another_and_goes_on_without_it(tmp_path):
+    first, text = shutil.copytree(STORED / "run", tmp_path / "first"), STORED / "text.txt"
+    flags = "--init", first, "--no-gguf", "--optimizer", "adam", "--learning-rate", 1e-9
+    train("second", *flags, "--steps", 2, data=text)
+    before = lm.load(first)[0]
+    shutil.rmtree(first)
+    train("second", *flags, "--steps", 4, data=text)
+    assert_close(nnx.state(lm.load(tmp_path / "second")[0]), nnx.state(before), 1e-6)
+    assert [record["step"] for record in read_log(tmp_path / "second")] == [1, 2, 4]
+
+
+def test_generate_streams_whole_characters_and_no_terminal_codes(monkeypatch, capsys):
+    tokens = lm.load(STORED / "run")[1].encode(ODD_TEXT).ids
+    monkeypatch.setattr(_generation, "sample", lambda *_: iter(tokens))
+    run("generate", STORED / "run", "--prompt", "é")
+    assert capsys.readouterr().out == "é" + ODD_TEXT.replace("\x1b", "\\x1b") + "\n"
+
+
+@pytest.mark.slow
+def test_distillation_recovers_some_of_what_binarizing_lost(tmp_path, capsys):
+    train(tmp_path, "--pretrained", PRETRAINED, "--no-gguf", "--context", 16, "--rate-factor", 0.3)
+    assert list(scores(capsys.readouterr().out))[1:] == ["Test, the original", "Test, ternary before training", "Test"]
+    (teacher, tokenizer), before, after = lm.load(PRETRAINED), lm.load(PRETRAINED, weights="ternary"), lm.load(tmp_path)
+    tokens = _text.encode(tokenizer, _text.split(LICENSE.read_text()).test)[:320].reshape(-1, 16)
+    distances = [distillation_loss(logits(x[0], tokens), logits(teacher, tokens)).mean() for x in (before, after)]
+    assert distances[1] < 0.8 * distances[0]
+
+
+def test_any_text_survives_its_tokenizer_in_pieces(monkeypatch):
+    text = ODD_TEXT * 40 + _text.END + LICENSE.read_text()
+    monkeypatch.setattr(_text, "_PIECE", 200)
+    tokenizer = _text.train_tokenizer(text[:300], 400)
+    tokens = _text.encode(tokenizer, text).tolist()
+    assert tokens == tokenizer.encode(text).ids and tokenizer.decode(tokens, skip_special_tokens=False) == text
+
+
+@pytest.mark.parametrize("letter", ["a", "世"])
+def test_the_length_that_is_asked_for_is_enough(letter):
+    with pytest.raises(ValueError, match="at least") as refusal:
+        _text.check_length("", 16, Path("text"))
+    text = letter * int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    _text.check_length(text, 16, Path("text"))
+    corpus = _text.split(text)
+    assert len(_text.encode(_text.train_tokenizer(corpus.train, 2048), corpus.train)) > 16 and all(corpus)
+
+
+def test_a_pass_reads_every_token_once():
+    task = LanguageTask(lm.Config(context=4), _devices.mesh_of_all(), Tokens(None, np.arange(10_000), None), 8)
+    starts = np.concatenate([task.batch(step, 8)[:, 0] for step in range(312)])
+    assert len(set((starts[:, None] + np.arange(4)).ravel())) >= 4 * len(starts) - 4 and starts.max() + 4 < 10_000
+
+
+@pytest.mark.parametrize(
+    ("contents", "flags", "message"),
+    [
+        (b"Too short.", (), "has 10 characters, and a context of 128 tokens needs at least 2,294"),
+        ("é".encode("latin-1") * 3000, (), "not UTF-8"),
+        ("text ".encode("utf-16-le") * 600, (), "UTF-16"),
+        (None, ("--width", 128), "TQ2_0 holds blocks of 256 weights, and the width, 128.*--no-gguf"),
+        (None, ("--weights", "binary", "--group-size", 64), "Q1_0 .* group size, 64"),
+        (None, ("--pretrained", PRETRAINED), "the width, 16"),
+        (None, ("--pretrained", PRETRAINED, "--width", 256), "Leave out --width"),
+        (None, ("--pretrained", FIXTURES / "v4" / "run"), "holds no language model"),
+        (None, ("--vocab-size", 100), "at least 257"),
+        (None, ("--float", "--weights", "binary"), "do not apply"),
+        (None, ("--learning-rate", 0.1, "--rate-factor", 2), "only the one"),
+        (None, ("--augment", "flip"), "does not apply to a language model"),
+        (None, ("--recipe", "mlp", "--remat"), "only to --recipe lm"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_errors_come_before_training_and_write_nothing(tmp_path, contents, flags, message):
+    (path := tmp_path / "text.txt").write_bytes(contents or LICENSE.read_bytes())
+    with pytest.raises(SystemExit, match=f"^bamsprod: .*{message}"):
+        train(tmp_path / "run", *flags, data=path)
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("export", STORED / "run", "model.gguf"), "blocks of 256.*Hugging Face folder instead"),
+        (("export", STORED / "run", "model.onnx"), "no .onnx form"),
+        (("predict", STORED / "run", "x"), "Use `bamsprod generate`"),
+        (("generate", STORED / "run", "--prompt", "~" * 17), "has 17 tokens, and the context is 16"),
+        (("generate", FIXTURES / "v4" / "run"), "holds no language model"),
+        (("generate", "absent"), "not a folder"),
+        (("train", "--teacher", STORED / "run"), "holds a language model"),
+    ],
+)
+def test_a_run_is_refused_where_it_does_not_fit(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit, match=f"^bamsprod: .*{message}"):
+        run(*arguments)
+    assert not list(tmp_path.iterdir())
