@@ -11,6 +11,7 @@ from unittest import mock
 
 import chex
 import jax
+import jax.export
 import numpy as np
 import optax
 import pytest
@@ -93,6 +94,15 @@ def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0)
 
 
+def run_as(platform, function, *arguments):
+    """Runs the program that JAX writes for another platform, on this one."""
+    unchecked = [jax.export.DisabledSafetyCheck.platform()]
+    leaves, tree = jax.tree.flatten(arguments)
+    flat = jax.jit(lambda *leaves: function(*jax.tree.unflatten(tree, leaves)))
+    with jax.default_matmul_precision(None):
+        return jax.export.export(flat, platforms=[platform], disabled_checks=unchecked)(*leaves).call(*leaves)
+
+
 def run(*arguments):
     """The command line, in this process."""
     from bamsprod_optax.training._cli import main
@@ -116,10 +126,10 @@ def run_tiny(*arguments):
 def interrupted_after(step):
     """The run inside saves a checkpoint at `step`, and is stopped a step later."""
 
-    def is_due(deadline, done):
-        if done > step:
+    def is_due(deadline, steps):
+        if steps.start >= step:
             raise KeyboardInterrupt
-        return done == step
+        return steps.stop >= step
 
     with mock.patch("bamsprod_optax.training._loop._is_due", is_due), pytest.raises(KeyboardInterrupt):
         yield

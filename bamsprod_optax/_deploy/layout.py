@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from bamsprod_optax._quant import bits, groups
-from bamsprod_optax._quant.packed import PackedArray, layout_of, over_axes
+from bamsprod_optax._quant.packed import PackedArray, layout_of, vmap_axes
 
 
 @jax.jit
@@ -28,7 +28,7 @@ def to_stored(packed: PackedArray) -> tuple[jax.Array, jax.Array | None]:
         return jnp.stack(list(map(plane, words))), scale
 
     stack = layout.stack_axes(packed.ndim)
-    return over_axes(one, stack, tuple(range(len(stack))))(packed.words, packed.scale)
+    return vmap_axes(one, stack, tuple(range(len(stack))))(packed.words, packed.scale)
 
 
 def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -> PackedArray:
@@ -57,5 +57,5 @@ def from_stored(like: PackedArray, planes: jax.Array, scale: jax.Array | None) -
         return tuple(map(plane, planes)), scale
 
     stack = layout.stack_axes(like.ndim)
-    words, scale = over_axes(one, tuple(range(len(stack))), stack)(planes, scale)
+    words, scale = vmap_axes(one, tuple(range(len(stack))), stack)(planes, scale)
     return dataclasses.replace(like, words=words, scale=scale)

@@ -1,1 +1,1 @@
-"""Exact products, and products that read bits. `product` is the only way in."""
+"""Exact and packed products, among which `product` chooses, and attention."""

@@ -1,4 +1,8 @@
-"""Products that read a kernel's bits. `planes` are its word matrices, (inputs / 32, outputs)."""
+"""CPU products that read a packed kernel without unpacking it.
+
+`planes` are the kernel's matrices of words, of shape (inputs / 32, outputs). Signs have one, and ternary levels are the
+mean of two.
+"""
 
 import functools
 import itertools
@@ -10,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bamsprod_optax._kernels.exact import Convolution
+from bamsprod_optax._kernels.operations import Convolution
 from bamsprod_optax._quant.bits import WORD, pack_bits
 
 _Term = Callable[[jax.Array, jax.Array], jax.Array]
@@ -21,8 +25,8 @@ _UNROLL = 64
 _FEW_ROWS = 4
 
 
-def few(rows: object) -> bool:
-    return isinstance(rows, int) and rows <= _FEW_ROWS  # A free batch dimension is not an int.
+def has_few_rows(rows: object) -> bool:
+    return isinstance(rows, int) and rows <= _FEW_ROWS  # A symbolic batch size is not an int.
 
 
 def _sum_over_words(term: _Term, x: jax.Array, words: jax.Array, unroll: int) -> jax.Array:
@@ -42,20 +46,20 @@ def _sum_over_words(term: _Term, x: jax.Array, words: jax.Array, unroll: int) ->
 
 
 def _pack_signs(x: jax.Array) -> jax.Array:
-    """For a whole number of words. XLA's CPU code is several times faster with one word to a row."""
+    """Packs a last axis that fills whole words. XLA's CPU code is several times faster with one word to a row."""
     # Each reshape only merges or only splits axes, as explicit sharding demands.
     words = pack_bits((x >= 0).ravel().reshape(x.size // WORD, WORD)).ravel()
     return words.reshape(*x.shape[:-1], x.shape[-1] // WORD)
 
 
 def _xor_dot(bits: jax.Array, words: jax.Array) -> jax.Array:
-    """(rows, groups) words by (groups, outputs) words: agreements less disagreements."""
+    """The product of packed signs, (rows, words) by (words, outputs): equal bits minus differing bits."""
 
     def differing(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.population_count(a[:, None] ^ b[None, :])
 
     outputs = words.shape[1]
-    if outputs % 256 == 0 and not few(bits.shape[0]):
+    if outputs % 256 == 0 and not has_few_rows(bits.shape[0]):
         # Rows a multiple of 1 KiB apart compete for the same few cache sets. One more cache line spreads them.
         words = jnp.pad(words, ((0, 0), (0, 16)))
     counts = _sum_over_words(differing, bits, words, _UNROLL)
@@ -63,7 +67,7 @@ def _xor_dot(bits: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def _signed_dot(x: jax.Array, words: jax.Array) -> jax.Array:
-    """Real rows by packed columns: each input is added or subtracted."""
+    """The product of real inputs and packed signs: each input is added or subtracted."""
 
     def signed(values: jax.Array, word: jax.Array) -> jax.Array:
         terms = [
@@ -75,26 +79,27 @@ def _signed_dot(x: jax.Array, words: jax.Array) -> jax.Array:
     return _sum_over_words(signed, x.reshape(x.shape[0], len(words), WORD), words, 1)
 
 
-def fill_words(x: jax.Array, value: int) -> jax.Array:
+def pad_to_words(x: jax.Array, value: int) -> jax.Array:
     spare = -x.shape[1] % WORD
     return jnp.pad(x, ((0, 0), (0, spare)), constant_values=value) if spare else x
 
 
 def sign_dot(x: jax.Array, planes: Sequence[jax.Array]) -> jax.Array:
-    """For rows of ±1."""
-    bits = _pack_signs(fill_words(x, -1))  # Spare bits are 0 on both sides, so each adds one agreement.
+    """The product for inputs of ±1, by XOR and popcount."""
+    bits = _pack_signs(pad_to_words(x, -1))  # Spare bits are 0 on both sides, so each adds one agreement.
     sums = jnp.asarray(sum(_xor_dot(bits, words) for words in planes), x.dtype) / len(planes) - (-x.shape[1] % WORD)
-    return sums + 0 * x.sum(1, keepdims=True)  # Bits cannot hold NaN, so it goes around them.
+    return sums + 0 * x.sum(1, keepdims=True)  # Restores any NaN, which packing lost.
 
 
 def real_dot(x: jax.Array, planes: Sequence[jax.Array]) -> jax.Array:
-    return jnp.asarray(sum(_signed_dot(fill_words(x, 0), words) for words in planes)) / len(planes)
+    """The product for real inputs."""
+    return jnp.asarray(sum(_signed_dot(pad_to_words(x, 0), words) for words in planes)) / len(planes)
 
 
 def sign_conv(
     x: jax.Array, planes: Sequence[jax.Array], conv: Convolution, window: Sequence[int], shape: Sequence[int]
 ) -> jax.Array:
-    """For images of ±1 with a whole number of words of channels. `shape` is the result's."""
+    """The convolution for images of ±1 whose channels fill whole words. `shape` is the result's."""
 
     def patches(image: jax.Array) -> jax.Array:
         """Pads with 0, then lays each window's taps side by side on the last axis."""
@@ -111,7 +116,7 @@ def sign_conv(
     bits = patches(_pack_signs(x))
     border = 1 - patches(jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
 
-    def one(words: jax.Array) -> jax.Array:
+    def convolve(words: jax.Array) -> jax.Array:
         sums = _xor_dot(bits.reshape(math.prod(bits.shape[:-1]), len(words)), words).reshape(shape).astype(x.dtype)
         if conv.pad_value == -1 or not np.any(conv.padding):
             return sums
@@ -119,5 +124,5 @@ def sign_conv(
         ones = lax.population_count(words).reshape(math.prod(window), -1, shape[-1]).sum(1).astype(x.dtype)
         return sums + (conv.pad_value + 1) * jnp.dot(border, 2 * ones - x.shape[-1], precision="highest")
 
-    nan = 0 * x.sum(range(1, x.ndim), keepdims=True)  # Bits cannot hold NaN.
-    return sum(map(one, planes)) / len(planes) + nan
+    nan = 0 * x.sum(range(1, x.ndim), keepdims=True)  # Restores any NaN, which packing lost.
+    return sum(map(convolve, planes)) / len(planes) + nan

@@ -1,4 +1,4 @@
-"""The one product. It alone chooses a kernel, from the operands' encodings, their shapes and the platform."""
+"""Chooses how to compute a binary layer's product, from the operands' encodings, their shapes and the platform."""
 
 import contextlib
 import functools
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from bamsprod_optax._kernels import bitwise, integer
-from bamsprod_optax._kernels.exact import Convolution, Dot, Operation, TransposedConvolution, exactly, rounded
+from bamsprod_optax._kernels import accelerator, bitwise, exact, integer
+from bamsprod_optax._kernels.operations import Convolution, Dot, Operation, TransposedConvolution
 from bamsprod_optax._quant import sharding
 from bamsprod_optax._quant.bits import WORD
 from bamsprod_optax._quant.packed import PackedArray, layout_of, values_of
@@ -20,120 +20,142 @@ from bamsprod_optax._quant.packed import PackedArray, layout_of, values_of
 # The name scope of a product whose operands are both bits. `summary` reads it.
 ONE_BIT = "bamsprod_one_bit"
 
-_Fast = tuple[Callable[..., jax.Array], tuple[str, ...]]  # The function takes x, the planes and any group scales.
+_GPUS = "cuda", "rocm"
+_Routine = Callable[..., jax.Array]  # It takes the input, the kernel's bit planes and any scales of groups.
+_Routines = dict[tuple[str, ...], _Routine]  # by the platforms that use each
 
 
 class Product(NamedTuple):
+    """What a layer asks to have multiplied."""
+
     operation: Operation
     options: tuple[tuple[str, Any], ...]  # the operation's keywords, such as `precision`
     input_levels: str | None  # as in `Encoding`, if the input holds only levels and the kernel's are known
     grouped: bool = False  # whether the kernel's levels come with their scales, which differ along the sum
 
     @property
-    def is_users(self) -> bool:
+    def is_custom(self) -> bool:
+        """Whether the user replaced JAX's product with another function."""
         return getattr(self.operation, "function", None) is not None
 
     @property
     def is_whole(self) -> bool:
         """Whether every sum is exactly a whole number."""
         pad_value = float(getattr(self.operation, "pad_value", 0))
-        return self.input_levels is not None and not (self.is_users or self.grouped) and pad_value.is_integer()
+        return self.input_levels is not None and not (self.is_custom or self.grouped) and pad_value.is_integer()
 
 
-def _plain(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _float_product(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The product with a kernel that is not packed."""
     operation, options = product.operation, dict(product.options)
-    if product.input_levels is None or product.is_users:
+    if product.input_levels is None or product.is_custom:
         return operation(x, kernel, **options)
-    sums = exactly(operation, x, kernel, options, whole=not product.grouped)
-    return rounded(sums) if product.is_whole and isinstance(operation, Convolution | TransposedConvolution) else sums
+    sums = exact.with_float32_sums(operation, x, kernel, options, whole=not product.grouped)
+    is_convolution = isinstance(operation, Convolution | TransposedConvolution)
+    return exact.round_to_whole(sums) if product.is_whole and is_convolution else sums
 
 
-def _matrix_product(product: Product, rows: int, kernel: PackedArray) -> _Fast | None:
-    size, levels = kernel.encoding.group_size, product.input_levels
-    if levels == "int8" or size:
-        if levels and isinstance(rows, int) and rows <= integer.FEW_ROWS and (size or 0) % WORD == 0:
-            return integer.paired_dot, ("cpu",)
-        return None if size else (integer.byte_dot, ("cpu",))
+def _cpu_dot(levels: str | None, rows: int, group_size: int | None) -> _Routines:
+    if levels == "int8" or group_size:
+        if levels and isinstance(rows, int) and rows <= integer.MOST_PAIRED_ROWS and (group_size or 0) % WORD == 0:
+            return {("cpu",): integer.paired_dot}
+        return {} if group_size else {("cpu",): integer.int8_dot}
     if levels == "sign":
-        # An accelerator's matrix unit should win once there are rows enough to pay for unpacking.
-        return bitwise.sign_dot, ("cpu", "cuda", "rocm", "tpu") if bitwise.few(rows) else ("cpu",)
-    return (bitwise.real_dot, ("cpu",)) if bitwise.few(rows) else None
+        return {("cpu",): bitwise.sign_dot}
+    return {("cpu",): bitwise.real_dot} if bitwise.has_few_rows(rows) else {}
 
 
-def _fast_dot(product: Product, dot: Dot, x: jax.Array, kernel: PackedArray) -> _Fast | None:
+def _accelerator_dot(product: Product, rows: int, input_dtype: DTypeLike, scale_dtype: DTypeLike) -> _Routines:
+    if bitwise.has_few_rows(rows):
+        only_signs = product.input_levels == "sign" and not product.grouped
+        return {(*_GPUS, "tpu"): accelerator.sign_dot if only_signs else accelerator.signed_dot}
+    if jnp.promote_types(input_dtype, jnp.float32) != jnp.float32:  # Two halves do not hold a float64.
+        return {}
+    dtypes: dict[str, Any] = dict(input_dtype=None if product.input_levels else input_dtype, scale_dtype=scale_dtype)
+    return {
+        platforms: functools.partial(accelerator.half_precision_dot, half=half, **dtypes)
+        for platforms, half in ((_GPUS, jnp.float16), (("tpu",), jnp.bfloat16))
+    }
+
+
+def _dot_routines(product: Product, dot: Dot, dtype: DTypeLike, x: jax.Array, kernel: PackedArray) -> _Routines:
     layout, (x_axes, kernel_axes) = layout_of(kernel), dot.contracted
     rows = math.prod(size for axis, size in enumerate(x.shape) if axis not in x_axes)
     if dot.batch[0] or kernel_axes != layout.contracted or layout.inputs < WORD:
-        return None
-    if (found := _matrix_product(product, rows, kernel)) is None:
-        return None
-    function, platforms = found
+        return {}
 
-    def run(x: jax.Array, *operands: Any) -> jax.Array:
-        matrix = jnp.moveaxis(x, x_axes, range(-len(x_axes), 0)).reshape(rows, layout.inputs)
-        return function(matrix, *operands)
+    def on_matrix(routine: _Routine, x: jax.Array, *operands: Any) -> jax.Array:
+        return routine(jnp.moveaxis(x, x_axes, range(-len(x_axes), 0)).reshape(rows, layout.inputs), *operands)
 
-    return run, platforms
+    routines = _cpu_dot(product.input_levels, rows, kernel.encoding.group_size)
+    if kernel.size and jnp.issubdtype(x.dtype, jnp.floating):
+        routines |= _accelerator_dot(product, rows, x.dtype, dtype)
+    return {platforms: functools.partial(on_matrix, routine) for platforms, routine in routines.items()}
 
 
-def _fast(product: Product, x: jax.Array, kernel: PackedArray, shape: tuple[int, ...]) -> _Fast | None:
-    """A product on the bits themselves, and the platforms on which it beats unpacking."""
-    operation, signs = product.operation, product.input_levels == "sign"
+def _routines(
+    product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArray, shape: tuple[int, ...]
+) -> _Routines:
+    """The routines that compute a result of `shape` from the packed words. Other platforms unpack the kernel."""
+    operation = product.operation
     if isinstance(operation, Dot):
-        return _fast_dot(product, operation, x, kernel)
-    if not (isinstance(operation, Convolution) and signs and product.is_whole):
-        return None
+        return _dot_routines(product, operation, dtype, x, kernel)
+    if not (isinstance(operation, Convolution) and product.input_levels == "sign" and product.is_whole):
+        return {}
     if operation.groups > 1 or max(operation.input_dilation) > 1 or x.shape[-1] % WORD or 0 in shape[1:]:
-        return None
-    return functools.partial(bitwise.sign_conv, conv=operation, window=kernel.shape[:-2], shape=shape), ("cpu",)
+        return {}
+    return {("cpu",): functools.partial(bitwise.sign_conv, conv=operation, window=kernel.shape[:-2], shape=shape)}
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _on_bits(product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArray) -> jax.Array:
+def _multiply_packed(product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArray) -> jax.Array:
     def unpacking(x: jax.Array, kernel: PackedArray) -> jax.Array:
-        return _plain(product, x, values_of(kernel, dtype))
+        return _float_product(product, x, values_of(kernel, dtype))
 
     result = jax.eval_shape(unpacking, x, kernel)
-    if (fast := _fast(product, x, kernel, result.shape)) is None:
-        return unpacking(x, kernel)
-    run, platforms = fast
 
-    def on_words(x: jax.Array, words: tuple[jax.Array, ...], scale: jax.Array | None) -> jax.Array:
+    def on_words(routine: _Routine, x: jax.Array, words: tuple[jax.Array, ...], scale: jax.Array | None) -> jax.Array:
         as_matrix, wide = layout_of(kernel).as_matrix, jnp.promote_types(x.dtype, jnp.float32)
         scales = () if scale is None else (as_matrix(scale).astype(dtype).astype(wide),)  # Rounded as in training.
-        sums = run(x.astype(wide), list(map(as_matrix, words)), *scales)
+        sums = routine(x.astype(wide), list(map(as_matrix, words)), *scales)
         return sums.reshape(result.shape).astype(result.dtype)
 
-    def packed(x: jax.Array, kernel: PackedArray) -> jax.Array:
-        wanted = sharding.explicit_sharding(result)
-        sums = sharding.left_to_the_compiler(
-            on_words, x, kernel.words, kernel.scale, result=lambda like: wanted or sharding.replicated(like)
+    def branch(routine: _Routine, x: jax.Array, kernel: PackedArray) -> jax.Array:
+        wanted, function = sharding.explicit_sharding(result), functools.partial(on_words, routine)
+        sums = sharding.with_auto_axes(
+            function, x, kernel.words, kernel.scale, result=lambda like: wanted or sharding.replicated(like)
         )
         return sharding.place(sums, wanted)
 
-    # The default branch never reads bits, and it is the one that the C and ONNX exporters take.
-    return lax.platform_dependent(x, kernel, default=unpacking, **dict.fromkeys(platforms, packed))
+    branches: dict[str, _Routine] = {}
+    for platforms, routine in _routines(product, dtype, x, kernel, result.shape).items():
+        branches |= dict.fromkeys(platforms, functools.partial(branch, routine))  # One function is traced once.
+    # The C and ONNX exporters take the default branch, which needs no popcount.
+    return lax.platform_dependent(x, kernel, default=unpacking, **branches) if branches else unpacking(x, kernel)
 
 
-@_on_bits.defjvp
-def _on_bits_jvp(product: Product, dtype: DTypeLike, primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-    """Bits have no gradient, but the layers before them still need theirs."""
+@_multiply_packed.defjvp
+def _multiply_packed_jvp(
+    product: Product, dtype: DTypeLike, primals: tuple, tangents: tuple
+) -> tuple[jax.Array, jax.Array]:
+    """Differentiates by the input alone. Bits have no gradient, but the layers before them still need theirs."""
     x, kernel = primals
     levels = values_of(kernel, dtype)
-    return _on_bits(product, dtype, x, kernel), jax.jvp(lambda x: _plain(product, x, levels), (x,), tangents[:1])[1]
+    tangent = jax.jvp(lambda x: _float_product(product, x, levels), (x,), tangents[:1])[1]
+    return _multiply_packed(product, dtype, x, kernel), tangent
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def packed_product(product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArray) -> jax.Array:
-    """One node in a traced graph."""
-    return _on_bits(product, dtype, x, kernel)
+    """The product with a packed kernel, jitted so that it is one equation of a jaxpr."""
+    return _multiply_packed(product, dtype, x, kernel)
 
 
 def multiply(product: Product, x: jax.Array, kernel: jax.Array | PackedArray, dtype: DTypeLike) -> jax.Array:
-    """`x` by the kernel's levels, which count as `dtype` if packed. The caller applies all scales but groups'."""
+    """Multiplies `x` by the kernel's levels, which count as `dtype` if packed. Only groups' scales are applied here."""
     with jax.named_scope(ONE_BIT) if product.input_levels == "sign" else contextlib.nullcontext():
         if not isinstance(kernel, PackedArray):
-            return _plain(product, x, kernel)
-        if product.is_users:
-            return _plain(product, x, values_of(kernel, dtype))
+            return _float_product(product, x, kernel)
+        if product.is_custom:
+            return _float_product(product, x, values_of(kernel, dtype))
         return packed_product(product, dtype, x, kernel)

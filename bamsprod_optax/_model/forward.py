@@ -12,7 +12,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from bamsprod_optax._kernels.exact import Dot, Operation
+from bamsprod_optax._kernels.operations import Dot, Operation
 from bamsprod_optax._kernels.product import Product, multiply
 from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple
 from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS
@@ -44,9 +44,9 @@ def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geomet
     if not isinstance(kernel, PackedArray):
         levels, scale = factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
         if scale is not None and (encoding := encoding_of(quantizer)) and encoding.group_size:
-            return levels * groups.spread(scale, geometry.contracted, levels), None
+            return levels * groups.repeat(scale, geometry.contracted, levels), None
         return levels, scale
-    packed.check_part(kernel)
+    packed.check_shard(kernel)
     layout, scale = kernel._layout, kernel.scale
     if kernel.ndim != len(layout.shape):
         raise ValueError(f"The packed kernel is a stack, of shape {kernel.shape}. Slice it with `scan` or `vmap`.")
@@ -127,7 +127,7 @@ def forward(
         x, operand, _ = promote(x, operand, None)
     else:
         x, operand = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
-        options |= dict(precision=lax.Precision.HIGHEST, preferred_element_type=x.dtype)
+        options |= dict(preferred_element_type=x.dtype)
 
     products = []
 
@@ -135,7 +135,7 @@ def forward(
         products.append(
             Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None, grouped)
         )
-        if products[0].input_levels == "sign" and not products[0].is_users:
+        if products[0].input_levels == "sign" and not products[0].is_custom:
             x = checkpoint_name(x, SIGNS)
         return multiply(products[0], x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
 

@@ -14,18 +14,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bamsprod_optax._kernels import exact
+from bamsprod_optax._kernels import operations
 from bamsprod_optax._quant.encoding import Axes
 from bamsprod_optax._quant.packed import Shape
 
-Multiply = Callable[[exact.Operation, jax.Array], jax.Array]
+Multiply = Callable[[operations.Operation, jax.Array], jax.Array]
 
 
 def as_tuple(value: int | Sequence[int] | np.ndarray) -> tuple[int, ...]:
     return tuple(np.ravel(value).astype(int).tolist())
 
 
-def users_product(layer: Any, name: str) -> exact.Operation | None:
+def users_product(layer: Any, name: str) -> operations.Operation | None:
     factory = getattr(layer, f"{name}_cls", None)
     product = factory() if factory else getattr(layer, name, None)
     return None if product is getattr(lax, name, jnp.einsum) else product
@@ -42,7 +42,7 @@ class Geometry(abc.ABC):
         """What a saved file must agree with."""
         return {"kind": self.kind}
 
-    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot | None:
+    def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
         """The product with a kernel of `shape`, if it is one `dot_general`."""
         return None
 
@@ -64,9 +64,9 @@ class Contraction(Geometry):
         """The input's axis for each of `contracted`."""
         return tuple(axis % ndim for _, axis in sorted(zip(*self.pairs[::-1], strict=True)))
 
-    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot:
+    def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot:
         function = users_product(self.layer, "dot_general")
-        return exact.Dot((self.input_axes(x.ndim), self.contracted), self.batch, function)
+        return operations.Dot((self.input_axes(x.ndim), self.contracted), self.batch, function)
 
     def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
         sums = multiply(self.as_dot(x, shape), x)
@@ -125,18 +125,18 @@ class Einsum(Geometry):
         _, kernel, output = self._letters(0)
         return tuple(shape[kernel.index(letter)] for letter in output if letter in kernel)
 
-    def as_dot(self, x: jax.Array, shape: Shape) -> exact.Dot | None:
+    def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
         ours, kernel, output = self._letters(x.ndim)
         summed = [letter for letter in kernel if letter not in output]
         free = "".join(letter for letter in ours + kernel if letter not in summed)
         pairs = tuple(map(ours.find, summed)), self.contracted
         is_dot = free == output and len(ours) == x.ndim and all(ours.count(c) == kernel.count(c) == 1 for c in summed)
         is_dot = is_dot and all(x.shape[a] == shape[b] for a, b in zip(*pairs, strict=True))
-        return exact.Dot(pairs) if is_dot and not users_product(self.layer, "einsum_op") else None
+        return operations.Dot(pairs) if is_dot and not users_product(self.layer, "einsum_op") else None
 
     def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
         _, kernel, output = self._letters(x.ndim)
-        operation = self.as_dot(x, shape) or exact.Einsum(self.equation, users_product(self.layer, "einsum_op"))
+        operation = self.as_dot(x, shape) or operations.Einsum(self.equation, users_product(self.layer, "einsum_op"))
         return multiply(operation, x), tuple(output.index(letter) for letter in kernel if letter in output)
 
 
@@ -200,7 +200,7 @@ class Conv(_Windowed):
                 raise ValueError(f"Padding {padding!r} is undefined with `input_dilation`. Pass it as numbers.")
             padding = tuple(lax.padtype_to_pads(images.shape[1:-1], reach, self.strides, padding))
         settings = self.strides, padding, self.input_dilation, self.kernel_dilation, self.groups, self.pad_value
-        return multiply(exact.Convolution(*settings, users_product(self.layer, "conv_general_dilated")), images)
+        return multiply(operations.Convolution(*settings, users_product(self.layer, "conv_general_dilated")), images)
 
 
 class ConvTranspose(_Windowed):
@@ -209,7 +209,7 @@ class ConvTranspose(_Windowed):
     def _convolve(self, images: jax.Array, multiply: Multiply) -> jax.Array:
         circular = self.padding == "CIRCULAR"
         settings = self.strides, "VALID" if circular else self.padding, self.kernel_dilation, self.transpose_kernel
-        sums = multiply(exact.TransposedConvolution(*settings), images)
+        sums = multiply(operations.TransposedConvolution(*settings), images)
         for axis, stride in enumerate(self.strides if circular else (), 1):
             # What overhangs the middle period wraps around it. An odd overhang leans as it does in Flax.
             period, length = images.shape[axis] * stride, sums.shape[axis]

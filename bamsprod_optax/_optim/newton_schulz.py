@@ -24,15 +24,26 @@ def _inner(first: jax.Array, second: jax.Array) -> jax.Array:
     return (first * second).sum((-2, -1), keepdims=True)
 
 
+def _bfloat16_matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.matmul(first.astype(jnp.bfloat16), second.astype(jnp.bfloat16), preferred_element_type=first.dtype)
+
+
+def _matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+    """A product whose operands a GPU rounds to bfloat16, as a TPU does unasked. A precision set in JAX prevails."""
+    if first.dtype != jnp.float32 or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
+        return first @ second
+    return jax.lax.platform_dependent(first, second, default=jnp.matmul, cuda=_bfloat16_matmul, rocm=_bfloat16_matmul)
+
+
 def _newton_schulz(gram: jax.Array) -> jax.Array:
     """For the Gram matrix `u @ u.T`, of trace 1, the matrix `p` for which `p @ u` is `u` after two steps."""
-    (a, b, c), identity, square = COEFFICIENTS, _identity_like(gram), gram @ gram
+    (a, b, c), identity, square = COEFFICIENTS, _identity_like(gram), _matmul(gram, gram)
     # A closer bound on the largest eigenvalue than the trace, which saves Newton-Schulz steps.
     top = jnp.maximum(jnp.sqrt(jnp.sqrt(_inner(square, square))), jnp.finfo(gram.dtype).eps)
     gram, square = gram / top, square / top**2
     first = a * identity + b * gram + c * square
-    gram = first @ gram @ first
-    return (a * identity + b * gram + c * gram @ gram) @ first / jnp.sqrt(top)
+    gram = _matmul(_matmul(first, gram), first)
+    return _matmul(a * identity + b * gram + _matmul(c * gram, gram), first) / jnp.sqrt(top)
 
 
 def block_count(matrix: Shape, block_size: int) -> int:
@@ -46,13 +57,13 @@ def _precondition(u: jax.Array, blocks: int, factor: Callable[[jax.Array, jax.Ar
     wide = u.shape[-2] <= u.shape[-1]
 
     def multiply(block: jax.Array) -> jax.Array:
-        gram = block @ block.mT if wide else block.mT @ block
+        gram = _matmul(block, block.mT) if wide else _matmul(block.mT, block)
         trace = _inner(gram, _identity_like(gram))
         # Near underflow a Gram matrix is no longer positive, and Newton-Schulz steps diverge on it.
         vanishes = trace < jnp.finfo(u.dtype).tiny ** 0.75
         trace = jnp.where(vanishes, 1, trace)
         matrix = jnp.where(vanishes, 0, factor(gram / trace, trace))
-        return matrix @ block if wide else block @ matrix
+        return _matmul(matrix, block) if wide else _matmul(block, matrix)
 
     if blocks == 1:
         return multiply(u)
@@ -71,7 +82,7 @@ def blend(u: jax.Array, blocks: int, shares: jax.Array) -> jax.Array:
 
     def factor(gram: jax.Array, _: jax.Array) -> jax.Array:
         p, share = _newton_schulz(gram), stacks.spread(shares, shares.shape, gram)
-        return (1 - share) * _identity_like(p) + share * p / denominator(_inner(p @ gram, p), 0.0)
+        return (1 - share) * _identity_like(p) + share * p / denominator(_inner(_matmul(p, gram), p), 0.0)
 
     return _precondition(u, blocks, factor)
 
@@ -102,4 +113,4 @@ def on_matrices(
             result = jnp.where(is_stranded(w, u) & (_inner(wide, wide) > 0), w, result)
         return list(jnp.unstack(result.reshape(-1, *shape)))
 
-    return sharding.left_to_the_compiler(apply, updates, weights, *arguments, result=lambda own: own)
+    return sharding.with_auto_axes(apply, updates, weights, *arguments, result=lambda own: own)

@@ -115,4 +115,4 @@ def mean(x: jax.Array, stack: Shape) -> jax.Array:
 
 def on_every_device(function: Callable[..., Tree], *arguments: Any) -> Tree:
     """`function(*arguments)`, replicated, however an Explicit mesh splits each argument."""
-    return sharding.left_to_the_compiler(function, *arguments, result=sharding.replicated)
+    return sharding.with_auto_axes(function, *arguments, result=sharding.replicated)

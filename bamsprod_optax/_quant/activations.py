@@ -9,12 +9,12 @@ from bamsprod_optax._quant.encoding import SIGN, Encoding, Quantizer, encoding_o
 INITIAL_SLOPE = 0.25
 NO_SCHEDULED_SIGN = "The model has no `ScheduledSign`. Pass one as a layer's `input_quantizer` or `kernel_quantizer`."
 NO_SOFT_START = "The model has no `SoftStart`. Pass one as a layer's `kernel_quantizer`."
-HARDNESS = "binary_hardness"  # the name of its variable
+HARDNESS = "binary_hardness"  # the name of `SoftStart`'s variable
 LATENT_SHARE = 0.1  # the hardness up to which the latent weights are mixed in
 
 
 class SoftStartModule:
-    """Marks a Flax module that ends as its `quantizer`."""
+    """Marks a Flax module that equals its `quantizer` once its hardness reaches 1."""
 
     quantizer: Quantizer
 
@@ -36,7 +36,7 @@ def soft_start(w: jax.Array, hardness: jax.Array, quantizer: Quantizer) -> jax.A
     hard, axes = quantizer(w), tuple(range(w.ndim - (w.ndim > 1)))
     scale, w = factor(quantizer, w, axes).scale, w.astype(jnp.promote_types(w.dtype, jnp.float32))
     if scale is not None and encoding.group_size:
-        scale = groups.spread(scale, axes, w)
+        scale = groups.repeat(scale, axes, w)
     tiny, hardness = jnp.finfo(w.dtype).tiny, jnp.clip(hardness, 0, 1).astype(w.dtype)
     x = w / jnp.maximum(jnp.abs(w).mean() if scale is None else scale.astype(w.dtype), tiny)
     levels, ramps = _ramps(x, jnp.maximum(2 * (1 - hardness), tiny), encoding)

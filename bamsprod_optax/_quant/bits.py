@@ -1,4 +1,4 @@
-"""Signs as bits in 32-bit words."""
+"""Packs signs into the bits of 32-bit words, and unpacks them."""
 
 import jax
 import jax.numpy as jnp

@@ -61,6 +61,8 @@ SIGN, INT8 = Encoding("sign"), Encoding("int8", "token")
 
 
 class Factors(NamedTuple):
+    """Quantized values, as whole levels times a scale."""
+
     levels: jax.Array
     scale: jax.Array | None  # as many axes as `levels`; for groups, in their coarse shape
 
@@ -73,19 +75,21 @@ class SignModule:
 
 
 @jax.custom_jvp
-def with_slope(x: jax.Array, value: jax.Array, slope: ArrayLike) -> jax.Array:
-    """`value`, with derivative `slope` in `x`. The `stop_gradient` idiom would round `value`."""
+def with_gradient(x: jax.Array, value: jax.Array, slope: ArrayLike) -> jax.Array:
+    """Returns `value`, with the derivative `slope` in `x`. The `stop_gradient` idiom would round `value`."""
     return value
 
 
-@with_slope.defjvp
-def _with_slope_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+@with_gradient.defjvp
+def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     x, value, slope = primals
-    return with_slope(x, value, slope), tangents[0] * jnp.asarray(slope, x.dtype)
+    return with_gradient(x, value, slope), tangents[0] * jnp.asarray(slope, x.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Bound:
+    """A `functools.partial` that compares by value. Pickles hold this name."""
+
     func: Callable[..., jax.Array]
     options: tuple[tuple[str, Any], ...]
 
@@ -93,7 +97,7 @@ class _Bound:
         return self.func(x, **dict(self.options))
 
 
-def by_value(quantizer: Any) -> Any:
+def comparable_by_value(quantizer: Any) -> Any:
     """Makes a `functools.partial` compare by value, so that equal models share compiled code."""
     function, options = _unbind(quantizer)
     if function is not quantizer and all(isinstance(value, int | float | None) for value in options.values()):
@@ -102,7 +106,7 @@ def by_value(quantizer: Any) -> Any:
 
 
 def _unbind(quantizer: Any) -> tuple[Any, dict[str, Any]]:
-    """The function inside a `functools.partial` that declares nothing itself, and its options."""
+    """Returns a `functools.partial`'s function and keywords, unless the partial has an `encoding` of its own."""
     if isinstance(quantizer, functools.partial) and not quantizer.args and not hasattr(quantizer, "encoding"):
         return quantizer.func, quantizer.keywords
     return (quantizer.func, dict(quantizer.options)) if isinstance(quantizer, _Bound) else (quantizer, {})
@@ -116,7 +120,7 @@ def check_quantizer(name: str, quantizer: object) -> None:
 
 
 def declares(encoding: Encoding, factors: Callable[..., Factors] | None = None) -> Callable[[Function], Function]:
-    """For the library's quantizers, whose values need no check. `factors(x, axes, **options)` splits them."""
+    """Sets the encoding of a built-in quantizer, whose values are trusted. `factors` gives its levels and scale."""
 
     def declare(function: Function) -> Function:
         def unscaled(x: jax.Array, axes: Axes, **options: Any) -> Factors:
@@ -128,15 +132,16 @@ def declares(encoding: Encoding, factors: Callable[..., Factors] | None = None) 
     return declare
 
 
-def _own(function: object, name: str) -> Any:
-    """`functools.wraps` copies attributes to a wrapper, which may well return something else."""
+def _unwrapped_attribute(function: object, name: str) -> Any:
+    """An attribute of `function`, unless `functools.wraps` copied it there: a wrapper may return other values."""
     value = getattr(function, name, None)
     return None if value is getattr(getattr(function, "__wrapped__", None), name, None) else value
 
 
 def encoding_of(quantizer: Quantizer | None) -> Encoding | None:
+    """The encoding that a quantizer declares, given its `per_channel` and `group_size` keywords."""
     function, options = _unbind(quantizer)
-    encoding = _own(function, "encoding")
+    encoding = _unwrapped_attribute(function, "encoding")
     if not isinstance(encoding, Encoding):
         return None
     if encoding.scale == "tensor" and options.get("group_size") is not None:
@@ -145,34 +150,36 @@ def encoding_of(quantizer: Quantizer | None) -> Encoding | None:
 
 
 def split_values(values: jax.Array, x: jax.Array, encoding: Encoding, axes: Axes) -> Factors:
-    """Splits `values`, the quantized `x`. A level is NaN where `encoding` cannot hold the value."""
+    """Splits `values`, the quantized `x`, into levels and a scale. A value that breaks `encoding` gives NaN."""
     values = values.astype(jnp.result_type(values, float))
-    size, scale = jnp.abs(jax.lax.stop_gradient(values)), None
+    magnitude, scale = jnp.abs(jax.lax.stop_gradient(values)), None
     # `x + stop_gradient(q - x)` misses `q` by a rounding error of `x`.
-    slack = 2 * float(jnp.finfo(values.dtype).eps) * (size + jnp.abs(jax.lax.stop_gradient(x)).astype(size.dtype))
-    unit = jnp.ones((), size.dtype)
+    tolerance = (
+        2 * float(jnp.finfo(values.dtype).eps) * (magnitude + jnp.abs(jax.lax.stop_gradient(x)).astype(magnitude.dtype))
+    )
+    unit = jnp.ones((), magnitude.dtype)
 
     def largest(array: jax.Array) -> jax.Array:
-        """Of those that share a scale."""
+        """The maximum over the elements that share a scale."""
         if encoding.group_size:
-            return groups.spread(groups.reduce(jnp.max, array, axes, encoding.group_size), axes, array)
+            return groups.repeat(groups.reduce(jnp.max, array, axes, encoding.group_size), axes, array)
         return array.max(None if encoding.scale == "tensor" else axes, keepdims=True, initial=-np.inf)
 
     if encoding.scale:
-        top, slack = largest(size), largest(slack)
-        least = -largest(-jnp.where(size > top / 2, size, top))
+        top, tolerance = largest(magnitude), largest(tolerance)
+        least = -largest(-jnp.where(magnitude > top / 2, magnitude, top))
         # A scale of 0 would stop the gradient, so there the levels are 0 instead.
         unit = jnp.where(top > 0, top / 127 if encoding == INT8 else least + (top - least) / 2, 1)
         scale = groups.reduce(jnp.max, unit, axes, encoding.group_size) if encoding.group_size else unit
-    levels = jnp.round(values / unit) if encoding == INT8 else jnp.where(size > unit / 2, jnp.sign(values), 0)
-    fits = jnp.abs(levels * unit - values) <= slack
+    levels = jnp.round(values / unit) if encoding == INT8 else jnp.where(magnitude > unit / 2, jnp.sign(values), 0)
+    fits = jnp.abs(levels * unit - values) <= tolerance
     if encoding.levels == "sign":
         fits &= (levels != 0) | (top == 0) if encoding.scale else levels != 0
-    return Factors(with_slope(values, jnp.where(fits, levels, np.nan), 1 / unit), scale)
+    return Factors(with_gradient(values, jnp.where(fits, levels, np.nan), 1 / unit), scale)
 
 
 def _outputs_last(quantizer: Quantizer, w: jax.Array, axes: Axes, as_matrix: bool) -> jax.Array:
-    """A user's quantizer expects the outputs on the last axis."""
+    """Applies a user's kernel quantizer, which expects the outputs on the last axis."""
     leading = tuple(range(len(axes)))
     moved = jnp.moveaxis(w, axes, leading)
     matrix = math.prod(moved.shape[: len(axes)]), math.prod(moved.shape[len(axes) :])
@@ -181,7 +188,7 @@ def _outputs_last(quantizer: Quantizer, w: jax.Array, axes: Axes, as_matrix: boo
 
 
 def _tokens_last(quantizer: Quantizer, x: jax.Array, axes: Axes) -> jax.Array:
-    """A user's quantizer expects each token on the last axis."""
+    """Applies a user's 8-bit quantizer, which expects each token's features on the last axis."""
     last = tuple(range(-len(axes), 0))
     moved = jnp.moveaxis(x, axes, last)
     values = quantizer(moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :])))
@@ -196,12 +203,12 @@ def factor(quantizer: Quantizer | None, x: jax.Array, axes: Axes, as_matrix: boo
     if quantizer is None:
         return Factors(x, None)
     (function, options), encoding = _unbind(quantizer), encoding_of(quantizer)
-    if factors := _own(function, "_factors"):
+    if factors := _unwrapped_attribute(function, "_factors"):
         return factors(x, axes, **options)
     values = _tokens_last(quantizer, x, axes) if encoding == INT8 else _outputs_last(quantizer, x, axes, as_matrix)
     # A user's subclass of a sign module may return anything.
-    is_ours = isinstance(function, SignModule) and type(function).__call__.__module__.startswith("bamsprod_optax.")
-    if encoding is None or is_ours:
+    is_built_in = isinstance(function, SignModule) and type(function).__call__.__module__.startswith("bamsprod_optax.")
+    if encoding is None or is_built_in:
         return Factors(values, None)
     levels, scale = split_values(values, x, encoding, axes)
     broken = jnp.isnan(levels).any() & jnp.isfinite(x).all()

@@ -1,4 +1,4 @@
-"""Runs of a kernel's inputs that share a word or a scale. `axes` are the input axes, read in row-major order."""
+"""Groups of a kernel's inputs that share a word or a scale. `axes` are the input axes, read in row-major order."""
 
 import math
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def check_size(size: object) -> None:
 
 
 def coarse_shape(shape: Shape, axes: Axes, size: int) -> Shape:
-    """One entry for every `size` inputs. It has the kernel's axes, so that the kernel's `PartitionSpec` fits it."""
+    """The shape with one entry for each group. It keeps the kernel's axes, so the kernel's `PartitionSpec` fits it."""
     coarse = list(shape)
     if axes and shape[axes[-1]] % size == 0:
         coarse[axes[-1]] //= size
@@ -30,7 +30,7 @@ def coarse_shape(shape: Shape, axes: Axes, size: int) -> Shape:
 
 
 def _split(w: jax.Array, axes: Axes, size: int) -> jax.Array:
-    """As (groups, size, *outputs)."""
+    """Reshapes a kernel to (groups, size, *outputs)."""
     moved, inputs = jnp.moveaxis(w, axes, range(len(axes))), math.prod(w.shape[axis] for axis in axes)
     if inputs % size:
         raise ValueError(f"The kernel has {inputs} inputs, so `group_size` cannot be {size}. Choose a divisor.")
@@ -38,23 +38,24 @@ def _split(w: jax.Array, axes: Axes, size: int) -> jax.Array:
 
 
 def _join(blocks: jax.Array, axes: Axes, shape: Shape) -> jax.Array:
+    """The inverse of `_split`."""
     return jnp.moveaxis(blocks.reshape(*(shape[axis] for axis in axes), *blocks.shape[2:]), range(len(axes)), axes)
 
 
 def reduce(function: Callable[..., jax.Array], w: jax.Array, axes: Axes, size: int) -> jax.Array:
-    """`function`, such as `jnp.mean`, of each group, in the coarse shape."""
+    """Reduces each group with `function`, such as `jnp.mean`. The result has the `coarse_shape`."""
     shape = coarse_shape(w.shape, axes, size)
-    return sharding.left_to_the_compiler(
+    return sharding.with_auto_axes(
         lambda w: _join(function(_split(w, axes, size), axis=1, keepdims=True), axes, shape),
         w,
-        result=lambda like: sharding.fitted(like, shape),
+        result=lambda like: sharding.divisible(like, shape),
     )
 
 
-def spread(coarse: jax.Array, axes: Axes, like: jax.Array) -> jax.Array:
-    """A value for each group, repeated for each of its weights in `like`."""
+def repeat(coarse: jax.Array, axes: Axes, like: jax.Array) -> jax.Array:
+    """Repeats each group's value for every weight of that group in the kernel `like`."""
 
     def repeated(like: jax.Array, coarse: jax.Array) -> jax.Array:
         return _join(jnp.repeat(_split(coarse, axes, 1), like.size // max(coarse.size, 1), 1), axes, like.shape)
 
-    return sharding.left_to_the_compiler(repeated, like, coarse, result=lambda own: own)
+    return sharding.with_auto_axes(repeated, like, coarse, result=lambda same: same)

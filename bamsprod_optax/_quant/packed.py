@@ -1,4 +1,4 @@
-"""A quantized kernel as bits."""
+"""`PackedArray`, which stores a quantized kernel as bits."""
 
 import dataclasses
 import functools
@@ -41,7 +41,7 @@ class Layout:
         return groups.coarse_shape(self.shape, self.contracted, bits.WORD)
 
     def as_matrix(self, array: jax.Array) -> jax.Array:
-        """A kernel or its words, as (inputs, outputs)."""
+        """Reshapes a kernel or its words to (inputs, outputs)."""
         count = len(self.contracted)
         moved = jnp.moveaxis(array, self.contracted, range(count))
         return moved.reshape(math.prod(moved.shape[:count]), math.prod(moved.shape[count:]))
@@ -55,7 +55,7 @@ class Layout:
         return self.stacked if count == len(self.stacked) else tuple(range(count))
 
 
-def over_axes(function: Callable[..., Any], inputs: Axes, outputs: Axes) -> Callable[..., Any]:
+def vmap_axes(function: Callable[..., Any], inputs: Axes, outputs: Axes) -> Callable[..., Any]:
     """`jax.vmap` over several axes, each tuple in rising order."""
     for source, target in zip(inputs, outputs, strict=True):
         function = jax.vmap(function, source, target)
@@ -63,10 +63,10 @@ def over_axes(function: Callable[..., Any], inputs: Axes, outputs: Axes) -> Call
 
 
 class _NotLatentError(TypeError, AttributeError):
-    """Also an `AttributeError`, so that `hasattr` still answers."""
+    """A packed kernel was used as an array. It is an `AttributeError` too, so that `hasattr` returns False."""
 
 
-def _refuse(*_: object, **__: object) -> NoReturn:
+def _raise_not_latent(*_: object, **__: object) -> NoReturn:
     raise _NotLatentError(
         "This kernel is packed, so its latent weights are gone. Multiply by it with its layer or `binary_dot`, or "
         "read its quantized values with `unpack()`. Given a sample, `pack_weights` and `freeze` leave a kernel "
@@ -142,11 +142,11 @@ class PackedArray:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(self))
 
     def __getitem__(self, index: object) -> "PackedArray":
-        return self if index is ... else _refuse()  # `variable[...]` is how NNX reads a value.
+        return self if index is ... else _raise_not_latent()  # `variable[...]` is how NNX reads a value.
 
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(np.ndarray, name):
-            _refuse()
+            _raise_not_latent()
         raise AttributeError(f"'PackedArray' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
@@ -154,9 +154,9 @@ class PackedArray:
             return f"PackedArray(words={self.words}, scale={self.scale})"
         return f"PackedArray({self.dtype}{list(self.shape)}, {self.encoding.levels}, {self.nbytes:,} bytes)"
 
-    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse
+    __array__ = __jax_array__ = __neg__ = __abs__ = __pow__ = __lt__ = __le__ = __gt__ = __ge__ = _raise_not_latent
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _raise_not_latent
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _raise_not_latent
 
 
 def is_packed(node: object) -> bool:
@@ -164,7 +164,7 @@ def is_packed(node: object) -> bool:
 
 
 def layout_of(packed: PackedArray) -> Layout:
-    """The layout of what the leaves hold now: `shard_map` hands each device a part of the kernel."""
+    """The layout of the words that `packed` holds. Under `shard_map`, they are one shard of the kernel."""
     layout, words = packed._layout, packed.words[0]
     stack = layout.stack_axes(words.ndim)
     held = [size for axis, size in enumerate(words.shape) if axis not in stack]
@@ -184,8 +184,8 @@ def layout_of(packed: PackedArray) -> Layout:
     return dataclasses.replace(layout, shape=tuple(shape))
 
 
-def check_part(packed: PackedArray) -> None:
-    """Latent weights are quantized after `shard_map` splits them. Packed ones were quantized before."""
+def check_shard(packed: PackedArray) -> None:
+    """Raises if `shard_map` split weights that share a scale: in training, each shard computed its own scale."""
     whole, part = packed._layout, layout_of(packed)
     shared = {None: (), "group": (), "output": whole.contracted, "tensor": range(len(whole.shape))}
     axes = shared[packed.encoding.scale if whole.declared else "tensor"]
@@ -201,32 +201,33 @@ def check_part(packed: PackedArray) -> None:
 
 
 def levels_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
+    """Unpacks the levels, without their scale."""
     layout = layout_of(packed)
     stack = layout.stack_axes(packed.ndim)
 
-    def one(words: tuple[jax.Array, ...]) -> jax.Array:
+    def unpack_one(words: tuple[jax.Array, ...]) -> jax.Array:
         first, *rest = (bits.unpack(layout.as_matrix(plane), layout.inputs, 0, dtype) for plane in words)
         return layout.from_matrix((first + rest[0]) / 2 if rest else first, layout.shape)
 
-    return sharding.left_to_the_compiler(
-        over_axes(one, stack, stack), packed.words, result=lambda like: sharding.fitted(like, packed.shape)
+    return sharding.with_auto_axes(
+        vmap_axes(unpack_one, stack, stack), packed.words, result=lambda like: sharding.divisible(like, packed.shape)
     )
 
 
 def values_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
-    """The levels times any scale."""
+    """Unpacks the levels, and multiplies them by any scale."""
     levels, scale = levels_of(packed, dtype), packed.scale
     if scale is not None and packed.encoding.group_size:
         stack = packed._layout.stack_axes(packed.ndim)
-        own = [axis for axis in range(packed.ndim) if axis not in stack]
-        scale = groups.spread(scale, tuple(own[axis] for axis in packed._layout.contracted), levels)
+        kernel_axes = [axis for axis in range(packed.ndim) if axis not in stack]
+        scale = groups.repeat(scale, tuple(kernel_axes[axis] for axis in packed._layout.contracted), levels)
     return levels if scale is None else (levels.astype(jnp.promote_types(dtype, scale.dtype)) * scale).astype(dtype)
 
 
 def _pack_one(
     layout: Layout, quantizer: Quantizer, as_matrix: bool, kernel: jax.Array
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None, jax.Array]:
-    """Both planes and the scale. Also whether there are NaN weights, values that do not fit, and zeros."""
+    """Returns a kernel's two bit planes, its scale, and flags for NaN weights, unpackable values and zero levels."""
     levels, scale = factor(quantizer, kernel, layout.contracted, as_matrix)
     if not layout.declared:
         levels, scale = split_values(levels, kernel, Encoding("ternary", "output"), layout.contracted)
@@ -239,9 +240,9 @@ def _pack_one(
         scale = jnp.broadcast_to(scale, used.shape)
     # A ternary 0 is +1 in the first plane and -1 in the second.
     matrices = (bits.pack_bits(layout.as_matrix(plane).T).T for plane in (levels >= 0, levels > 0))
-    zeros = (levels == 0) & (groups.spread(used, axes, levels) if size else used)
-    faults = jnp.isnan(kernel).any(), jnp.isnan(levels).any(), zeros.any()
-    return tuple(layout.from_matrix(matrix, layout.word_shape) for matrix in matrices), scale, jnp.stack(faults)
+    zeros = (levels == 0) & (groups.repeat(used, axes, levels) if size else used)
+    flags = jnp.isnan(kernel).any(), jnp.isnan(levels).any(), zeros.any()
+    return tuple(layout.from_matrix(matrix, layout.word_shape) for matrix in matrices), scale, jnp.stack(flags)
 
 
 def pack_kernel(
@@ -253,30 +254,30 @@ def pack_kernel(
     name: str = "the kernel",
     assume: Encoding | None = None,
 ) -> PackedArray:
-    """`kernel` may be a `ShapeDtypeStruct`. Where no values can show an undeclared encoding, `assume` gives it."""
+    """Packs an array or a `ShapeDtypeStruct`. `assume` is the encoding if none is declared and there are no values."""
     encoding, abstract = encoding_of(quantizer), isinstance(kernel, jax.ShapeDtypeStruct)
     shape = tuple(size for axis, size in enumerate(kernel.shape) if axis not in stacked)
     leading = tuple(range(len(stacked)))
     dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
     layout = Layout(shape, contracted, dtype, encoding is not None, () if stacked == leading else stacked)
-    pack = over_axes(functools.partial(_pack_one, layout, quantizer, as_matrix), stacked, leading)
+    pack = vmap_axes(functools.partial(_pack_one, layout, quantizer, as_matrix), stacked, leading)
 
     @jax.jit
     def run(kernel: jax.Array) -> tuple[Any, jax.Array]:
-        *parts, faults = sharding.left_to_the_compiler(pack, kernel, result=sharding.replicated)
-        return jax.tree.map(lambda part: jnp.moveaxis(part, leading, stacked), parts), faults.any(leading)
+        *parts, flags = sharding.with_auto_axes(pack, kernel, result=sharding.replicated)
+        return jax.tree.map(lambda part: jnp.moveaxis(part, leading, stacked), parts), flags.any(leading)
 
-    parts, faults = jax.eval_shape(run, kernel) if abstract else run(kernel)
-    if not (abstract or isinstance(faults, jax.core.Tracer)):
-        diverged, unfit, zeros = faults.tolist()
+    parts, flags = jax.eval_shape(run, kernel) if abstract else run(kernel)
+    if not (abstract or isinstance(flags, jax.core.Tracer)):
+        diverged, unpackable, has_zeros = flags.tolist()
         if diverged:
             raise ValueError(f"There is NaN in {name}, so training diverged. Pack or freeze an earlier checkpoint.")
-        if unfit:
+        if unpackable:
             raise ValueError(
                 f"The quantizer of {name}, {quantizer}, does not return {encoding or 'signs or ternary levels'} times "
                 "at most one scale per output, so bits cannot hold it. Use `ste_sign`, `scaled_sign` or `ternary`."
             )
-        assume = Encoding("ternary" if zeros else "sign", "output")
+        assume = Encoding("ternary" if has_zeros else "sign", "output")
     if (encoding := encoding or assume) is None:
         raise ValueError(
             f"The quantizer of {name}, {quantizer}, declares no encoding, and there are no values to read one from. "
@@ -286,14 +287,14 @@ def pack_kernel(
     return PackedArray(words[: 1 + (encoding.levels == "ternary")], scale, encoding, layout)
 
 
-def splittable(packed: PackedArray, spec: sharding.Spec) -> sharding.Spec:
-    """A kernel's sharding annotation, less the axes along which some leaf cannot follow it."""
+def packed_spec(packed: PackedArray, spec: sharding.Spec) -> sharding.Spec:
+    """A kernel's sharding annotation, replicated along each axis on which its words or scales cannot be sharded."""
 
-    def follows(leaf: jax.Array, axis: int) -> bool:
+    def can_shard(leaf: jax.Array, axis: int) -> bool:
         placed = sharding.placement(leaf)
         if leaf.shape[axis] == packed.shape[axis] or (placed and any(placed.spec[axis : axis + 1])):
             return True
         return placed is None and leaf.shape[axis] % 8 == 0  # The mesh is unknown. Few split an axis more finely.
 
     leaves = jax.tree.leaves(packed)
-    return tuple(names if all(follows(leaf, axis) for leaf in leaves) else None for axis, names in enumerate(spec))
+    return tuple(names if all(can_shard(leaf, axis) for leaf in leaves) else None for axis, names in enumerate(spec))

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._quant import groups
-from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Encoding, Factors, declares, with_slope
+from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Encoding, Factors, declares, with_gradient
 
 # Labels the input of a sign in a jaxpr, where `freeze` looks for it.
 SIGN_INPUT = "bamsprod_sign_input"
@@ -32,7 +32,7 @@ def plus_minus(x: jax.Array, positive: jax.Array) -> jax.Array:
 
 def _sign(x: ArrayLike, slope: Callable[[jax.Array], jax.Array]) -> jax.Array:
     named = checkpoint_name(_as_float(x), SIGN_INPUT)
-    return with_slope(named, plus_minus(named, named >= 0), slope(_widen(named)))
+    return with_gradient(named, plus_minus(named, named >= 0), slope(_widen(named)))
 
 
 @declares(SIGN)
@@ -105,7 +105,7 @@ def stochastic_sign(x: ArrayLike, key: jax.Array) -> jax.Array:
     x = _as_float(x)
     wide = _widen(x)
     noise = jax.random.uniform(key, x.shape, wide.dtype, -1, 1)
-    return with_slope(x, plus_minus(x, wide > noise), jnp.abs(x) <= 1)
+    return with_gradient(x, plus_minus(x, wide > noise), jnp.abs(x) <= 1)
 
 
 def _mean_magnitude(w: jax.Array, axes: Axes, per_channel: bool, group_size: int | None) -> jax.Array:
@@ -125,8 +125,8 @@ def _scaled_sign_factors(w: jax.Array, axes: Axes, per_channel: bool = False, gr
 def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_size: int | None = None) -> Factors:
     wide = _widen(_as_float(w))
     scale = _mean_magnitude(wide, axes, per_channel, group_size) + 1e-5
-    ratio = wide / (groups.spread(scale, axes, wide) if group_size else scale)
-    return Factors(with_slope(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
+    ratio = wide / (groups.repeat(scale, axes, wide) if group_size else scale)
+    return Factors(with_gradient(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
 
 
 def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool, group_size: int | None) -> jax.Array:
@@ -134,7 +134,7 @@ def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool, gr
     axes = tuple(range(w.ndim - (w.ndim > 1)))  # A vector is one output's weights.
     levels, scale = factors(w, axes, per_channel, group_size)
     assert scale is not None
-    return (levels * (groups.spread(scale, axes, w) if group_size else scale)).astype(w.dtype)
+    return (levels * (groups.repeat(scale, axes, w) if group_size else scale)).astype(w.dtype)
 
 
 @declares(Encoding("sign", "tensor"), _scaled_sign_factors)
@@ -173,7 +173,7 @@ def _int8_factors(x: jax.Array, axes: Axes) -> Factors:
     wide = _widen(_as_float(x))
     top = jnp.abs(jax.lax.stop_gradient(wide)).max(axes, keepdims=True, initial=1e-5)
     ratio = wide * (127 / top)
-    return Factors(with_slope(ratio, jnp.round(ratio), 1.0), top / 127)
+    return Factors(with_gradient(ratio, jnp.round(ratio), 1.0), top / 127)
 
 
 @declares(INT8, _int8_factors)

@@ -1,4 +1,4 @@
-"""Where packed arrays live on a mesh."""
+"""Reads and sets the shardings of arrays, on Auto and Explicit meshes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 Tree = TypeVar("Tree")
-Names = str | tuple[str, ...] | None  # of the mesh's axes that split one of an array's
-Spec = tuple[Names, ...]  # an entry for every axis
+Names = str | tuple[str, ...] | None  # the mesh axes that shard one axis of an array
+Spec = tuple[Names, ...]  # a `PartitionSpec` with an entry for every axis
 
 
 def explicit_sharding(x: object) -> NamedSharding | None:
@@ -27,8 +27,8 @@ def placement(x: object) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) else None
 
 
-def fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
-    """`sharding`, less the axes that do not divide `shape`."""
+def divisible(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
+    """`sharding`, replicated along each axis of `shape` that its devices do not divide."""
 
     def divides(names: Names, size: int) -> bool:
         return size % math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) == 0
@@ -38,9 +38,10 @@ def fitted(sharding: NamedSharding, shape: Sequence[int]) -> NamedSharding:
 
 
 def place(x: Any, sharding: NamedSharding | None) -> Any:
+    """Shards an array, a tracer or a `ShapeDtypeStruct`, as far as its shape allows."""
     if sharding is None:
         return x
-    sharding = fitted(sharding, x.shape)
+    sharding = divisible(sharding, x.shape)
     if isinstance(x, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
     return jax.sharding.reshard(x, sharding) if isinstance(x, jax.core.Tracer) else jax.device_put(x, sharding)
@@ -50,8 +51,8 @@ def replicated(sharding: NamedSharding | None) -> NamedSharding | None:
     return sharding and NamedSharding(sharding.mesh, PartitionSpec())
 
 
-def left_to_the_compiler(function: Callable[..., Tree], *arguments: Any, result: Callable[..., Any]) -> Tree:
-    """Calls `function`, whose reshapes and slices an Explicit mesh would refuse.
+def with_auto_axes(function: Callable[..., Tree], *arguments: Any, result: Callable[..., Any]) -> Tree:
+    """Calls `function` with any Explicit mesh axes made Auto, because they would refuse its reshapes and slices.
 
     `result(sharding)` gives the result's shardings from that of the first sharded argument.
     """

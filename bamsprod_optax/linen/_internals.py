@@ -20,7 +20,7 @@ from bamsprod_optax._model.binarize import form_of, is_plain
 from bamsprod_optax._model.calls import Call, shapes_of
 from bamsprod_optax._model.network import Arrays, Layer, Network, Observer, binary_layer, flatten, join, norm_layer
 from bamsprod_optax._optim.masks import BINARY_KERNEL
-from bamsprod_optax._quant.packed import PackedArray, is_packed, splittable
+from bamsprod_optax._quant.packed import PackedArray, is_packed, packed_spec
 from bamsprod_optax.linen._layers import BINARY_FORMS, Binary
 
 new_key = itertools.count().__next__
@@ -189,7 +189,7 @@ def with_arrays(variables: VariableDict, arrays: Arrays) -> VariableDict:
 
     def annotated(box: Any) -> Any:
         packed = isinstance(box, nn.Partitioned) and is_packed(box.value)
-        return box.replace(names=splittable(box.value, box.names)) if packed else box
+        return box.replace(names=packed_spec(box.value, box.names)) if packed else box
 
     old, structure = _flatten(variables)
     variables = jax.tree.unflatten(structure, (old | arrays).values())

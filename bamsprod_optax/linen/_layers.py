@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from bamsprod_optax._model import geometry
 from bamsprod_optax._model.forward import Kernel, check_packed, check_pad_value, forward
 from bamsprod_optax._optim.masks import BINARY_KERNEL
-from bamsprod_optax._quant.encoding import Quantizer, by_value, check_quantizer
+from bamsprod_optax._quant.encoding import Quantizer, check_quantizer, comparable_by_value
 from bamsprod_optax._quant.packed import Shape, is_packed
 from bamsprod_optax._quant.quantizers import ste_sign
 
@@ -38,7 +38,7 @@ class Binary(nn.Module):
     def __post_init__(self) -> None:
         for name in ("kernel_quantizer", "input_quantizer"):
             check_quantizer(name, getattr(self, name))
-            object.__setattr__(self, name, by_value(getattr(self, name)))
+            object.__setattr__(self, name, comparable_by_value(getattr(self, name)))
         check_pad_value(getattr(self, "pad_value", 0))
         super().__post_init__()
 

@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._quant import activations
-from bamsprod_optax._quant.encoding import Quantizer, SignModule, by_value
+from bamsprod_optax._quant.encoding import Quantizer, SignModule, comparable_by_value
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign, stochastic_sign, tanh_sign
 
 
@@ -29,7 +29,7 @@ class RSign(nnx.Module, SignModule):
 
     def __init__(self, num_features: int, sign: Quantizer = approx_sign):
         self.threshold = nnx.Param(jnp.zeros(num_features, jnp.float32))
-        self.sign = by_value(sign)
+        self.sign = comparable_by_value(sign)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return activations.rsign(x, self.threshold[...], self.sign)
@@ -97,7 +97,7 @@ class SoftStart(nnx.Module, activations.SoftStartModule):
     """
 
     def __init__(self, quantizer: Quantizer = ste_sign):
-        self.quantizer = by_value(quantizer)
+        self.quantizer = comparable_by_value(quantizer)
         self.binary_hardness = nnx.Variable(jnp.ones((), jnp.float32))
 
     def __call__(self, w: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from bamsprod_optax._model.binarize import form_of, is_plain
 from bamsprod_optax._model.calls import Call, settings_in, shapes_of
 from bamsprod_optax._model.network import Arrays, Layer, Network, Observer, binary_layer, flatten, join, norm_layer
 from bamsprod_optax._optim.masks import BINARY_KERNEL
-from bamsprod_optax._quant.packed import is_packed, splittable
+from bamsprod_optax._quant.packed import is_packed, packed_spec
 from bamsprod_optax.nnx._layers import BINARY_FORMS, Binary
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -162,7 +162,7 @@ def with_arrays(model: Model, arrays: Arrays) -> Model:
         if packed is None:
             return variable
         specs = {key: spec for key in _SHARDING_KEYS if (spec := variable.get_metadata().get(key))}
-        specs = {key: splittable(packed, spec) for key, spec in specs.items() if isinstance(spec, tuple)}
+        specs = {key: packed_spec(packed, spec) for key, spec in specs.items() if isinstance(spec, tuple)}
         return variable.replace(packed, **specs)
 
     graph, state = nnx.split(_untied(model))

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from bamsprod_optax._model import geometry
 from bamsprod_optax._model.forward import check_packed, check_pad_value, forward
-from bamsprod_optax._quant.encoding import Quantizer, by_value, check_quantizer
+from bamsprod_optax._quant.encoding import Quantizer, check_quantizer, comparable_by_value
 from bamsprod_optax._quant.packed import Shape
 from bamsprod_optax._quant.quantizers import ste_sign
 
@@ -45,7 +45,7 @@ class Binary(nnx.Module):
             for old in {name, _FUNCTIONS[name]} & vars(self).keys():
                 delattr(self, old)
             if not isinstance(value, nnx.Module):
-                name, value = _FUNCTIONS[name], by_value(value)
+                name, value = _FUNCTIONS[name], comparable_by_value(value)
         elif name == "kernel" and "binary_kernel" in vars(self):
             name = "binary_kernel"
         super().__setattr__(name, value)

@@ -42,7 +42,8 @@ def dense(inputs=64, outputs=8, **options):
         (bo.ste_sign, 5, "tpu", {"dot_general"}),
         (None, 4, "cpu", set()),
         (None, 5, "cpu", {"dot_general"}),
-        (None, 1, "cuda", {"dot_general"}),
+        (None, 4, "cuda", set()),
+        (None, 5, "cuda", {"dot_general"}),
     ],
 )
 def test_dense(kernel_quantizer, input_quantizer, rows, platform, expected):
@@ -57,14 +58,17 @@ def test_dense(kernel_quantizer, input_quantizer, rows, platform, expected):
         (32, 16, "cpu", []),
         (None, 17, "cpu", ["i8"]),
         (32, 17, "cpu", ["f32"]),
-        (None, 1, "tpu", ["f32"]),
+        (None, 4, "tpu", []),
+        (None, 5, "tpu", ["bf16"]),
+        (None, 5, "cuda", ["f16"]),
+        (32, 5, "cuda", ["f16", "f16"]),
     ],
 )
 def test_8_bit_inputs(group_size, rows, platform, expected):
     kernel = bo.PackedArray.quantize(normal(0, 64, 8), functools.partial(bo.ternary, group_size=group_size))
     function = jax.jit(functools.partial(bo.binary_dot, input_quantizer=bo.int8_per_token))
     text = jax.export.export(function, platforms=[platform])(jnp.ones((rows, 64)), kernel).mlir_module()
-    assert re.findall(r"dot_general.*tensor<64x8x(\w+)>\) ->", text) == expected
+    assert re.findall(r"dot_general.*tensor<\d+x8x(\w+)>\) ->", text) == expected
 
 
 @pytest.mark.parametrize(

@@ -188,4 +188,4 @@ def test_sums_accumulate_in_float32_whatever_the_default(platform):
     with jax.default_matmul_precision("BF16_BF16_BF16"):
         text = jax.export.export(jax.jit(lambda x: layer(x)), platforms=[platform])(normal(0, 8, 257)).mlir_module()
     (product,) = re.findall(r"stablehlo.dot_general.*", text)
-    assert "xbf16>) -> tensor<8x2xf32>" in product and "algorithm" not in product
+    assert f"x{'bf16' if platform == 'tpu' else 'f16'}>) -> tensor<8x2xf32>" in product and "algorithm" not in product

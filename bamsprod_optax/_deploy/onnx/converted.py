@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.inlining import inline
 from bamsprod_optax._deploy.onnx.builder import Slots
-from bamsprod_optax._kernels.exact import Padding
+from bamsprod_optax._kernels.operations import Padding
 from bamsprod_optax._model import graph
 from bamsprod_optax._quant.packed import Shape
 
