@@ -1,11 +1,11 @@
 """Streams text from packed weights."""
 
 import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from tokenizers import Tokenizer
@@ -15,6 +15,24 @@ from bamsprod_optax import _checks
 from bamsprod_optax.lm._llama import Cache, Llama
 from bamsprod_optax.lm._weights import for_inference
 
+_PROMPT_BLOCK = 16  # tokens read at once. On a CPU, the products that read packed words take up to this many.
+_LEAST_CACHE = 512  # tokens
+
+# For each model: weak references to its arrays, its graph, and its packed form.
+_PACKED = weakref.WeakKeyDictionary[Llama, tuple[list[Any], Any, tuple[Any, Any]]]()
+
+
+def _packed(model: Llama) -> tuple[Any, Any]:
+    """The graph and the weights of the packed model. They are kept while `model` holds the same arrays."""
+    graph, state = nnx.split(model)
+    arrays = jax.tree.leaves(state)
+    references, earlier_graph, packed = _PACKED.get(model, ([], None, (None, None)))
+    if graph != earlier_graph or [id(reference()) for reference in references] != list(map(id, arrays)):
+        packed = nnx.split(for_inference(model))
+        if all(isinstance(array, jax.Array) for array in arrays):  # NumPy's arrays can change in place.
+            _PACKED[model] = list(map(weakref.ref, arrays)), graph, packed
+    return packed
+
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _decode(graph: Any, weights: Any, tokens: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
@@ -22,16 +40,24 @@ def _decode(graph: Any, weights: Any, tokens: jax.Array, cache: Cache) -> tuple[
     return logits[0, -1], cache
 
 
+def _blocks(tokens: list[int]) -> list[np.ndarray]:
+    """Whole blocks and then single tokens, so that two compiled programs read a prompt of any length."""
+    array, whole = np.array(tokens, np.int32), len(tokens) // _PROMPT_BLOCK * _PROMPT_BLOCK
+    return [*array[:whole].reshape(-1, _PROMPT_BLOCK), *array[whole:, None]]
+
+
 def sample(model: Llama, prompt: list[int], count: int, temperature: float, top_k: int, seed: int) -> Iterator[int]:
-    """When the context is full, it is read again from its second half."""
-    (graph, weights), random = nnx.split(for_inference(model)), np.random.default_rng(seed)
-    room = min(model.config.context, len(prompt) + count)
+    """Draws up to `count` tokens after `prompt`. When the context is full, it is read again from its second half."""
+    (graph, weights), random = _packed(model), np.random.default_rng(seed)
+    # The cache's size is part of the compiled program, so it is rounded up to a power of two.
+    room = min(model.config.context, max(1 << (len(prompt) + int(count) - 1).bit_length(), _LEAST_CACHE))
     history, unread, cache = list(prompt), prompt, model.init_cache(1, room)
     for _ in range(count):
         if len(history) > room:
             history = unread = history[-max(room // 2, 1) :]
             cache = model.init_cache(1, room)
-        found, cache = _decode(graph, weights, jnp.asarray(np.array(unread, np.int32)), cache)
+        for block in _blocks(unread):
+            found, cache = _decode(graph, weights, block, cache)
         logits = np.asarray(found, np.float64)
         if np.isnan(logits).any():
             raise FloatingPointError("The logits are NaN, so training diverged. Use an earlier model.")
@@ -56,7 +82,7 @@ def generate(
     """The text that follows `prompt`, piece by piece, from packed weights and a KV cache.
 
     Args:
-        model: Trained or packed. It is not changed.
+        model: Trained or packed. It is not changed, and is packed again only after its weights change.
         tokenizer: The model's.
         prompt: It must fit the context. The text may then go on beyond it.
         max_tokens: It stops earlier at one of the model's `eos_ids`.

@@ -11,6 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from bamsprod_optax import int8_per_token, scaled_sign, ternary
+from bamsprod_optax._kernels.attention import causal_attention
 from bamsprod_optax.lm._config import Config
 from bamsprod_optax.nnx import BinaryLinear
 
@@ -71,8 +72,7 @@ class Block(nnx.Module):
             key = lax.dynamic_update_slice_in_dim(past[0], key, positions[0], 1)
             value = lax.dynamic_update_slice_in_dim(past[1], value, positions[0], 1)
             past = key, value
-        seen = positions[:, None] >= jnp.arange(key.shape[1])[None]
-        attended = jax.nn.dot_product_attention(query, key, value, mask=seen[None, None])
+        attended = causal_attention(query, key, value, positions)
         x = x + self.out(attended.reshape(*x.shape[:2], -1))
         normed = self.mlp_norm(x)
         return x + self.down(jax.nn.silu(self.gate(normed)) * self.up(normed)), past

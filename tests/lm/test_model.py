@@ -1,8 +1,11 @@
 """The decoder: against `transformers`, with and without its cache, and over devices."""
 
 import dataclasses
+import gc
 import json
 import shutil
+import weakref
+from unittest import mock
 
 import jax
 import numpy as np
@@ -120,8 +123,36 @@ def test_sampling_reads_one_token_at_a_time_from_bits_and_goes_on_past_the_conte
 
     monkeypatch.setattr(_generation, "_decode", spy)
     text = [1, 2, 3, *_generation.sample(model, [1, 2, 3], 8, temperature=0, top_k=0, seed=0)]
-    assert calls == [(3, True), *[(1, True)] * 3] * 2
+    assert calls == [(1, True)] * 12
     assert logits(model, np.array([text[:6], text[4:10]]))[:, 2:].argmax(-1).ravel().tolist() == text[3:]
+
+
+def test_generation_packs_once_and_compiles_twice_for_any_prompt(monkeypatch):
+    model, decode, shapes = build(tiny(context=4096, num_layers=1, eos_ids=())), _generation._decode, set()
+
+    def spy(graph, weights, tokens, cache):
+        shapes.add((tokens.shape, cache.past[0].shape[2]))
+        return decode(graph, weights, tokens, cache)
+
+    def first_token(length):
+        return next(_generation.sample(model, TOKENS.ravel()[:length].tolist(), length, 0, 0, 0))
+
+    def assert_likeliest(lengths):
+        expected = logits(model, TOKENS.reshape(1, -1))[0, np.array(lengths) - 1].argmax(-1)
+        assert list(map(first_token, lengths)) == expected.tolist()
+
+    monkeypatch.setattr(_generation, "_decode", spy)
+    monkeypatch.setattr(_generation, "for_inference", pack := mock.Mock(wraps=_generation.for_inference))
+    assert_likeliest([3, 16, 37, 100])
+    assert shapes == {((1,), 512), ((16,), 512)} and pack.call_count == 1
+    model.blocks.down.kernel[...] *= -30
+    assert_likeliest([3, 37])
+    assert pack.call_count == 2
+    references = weakref.ref(model), weakref.ref(model.embed.embedding[...])
+    model = None
+    pack.reset_mock()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_draws_follow_the_softmax_and_stop_at_the_end(monkeypatch):
