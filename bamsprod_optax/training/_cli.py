@@ -20,7 +20,7 @@ import jax
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._runs.folder import claim
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _optimizers
+from bamsprod_optax.training import _cluster, _optimizers
 from bamsprod_optax.training._data.pictures import LONGEST_SIDE
 from bamsprod_optax.training._messages import warn
 from bamsprod_optax.training._options import LanguageOptions, Options, SupervisedOptions
@@ -74,8 +74,8 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="of auto_bamsprod (default: 1)")
     add("--learning-rate", type=_number(float, 0), help="of the others (default: 0.01; for bop, its gamma, 0.001)")
     add("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
-    add("--coordinator", metavar="HOST:PORT", help="process 0's address, to train on several processes")
-    add("--processes", type=_number(int, 1), help="how many processes take part")
+    add("--coordinator", metavar="HOST:PORT", help="process 0's address, if no cluster manager gives it")
+    add("--processes", type=_number(int, 1), help="how many processes take part; 1 trains alone in a cluster")
     add("--process-id", type=_number(int, 0), help="this process's number, from 0")
 
 
@@ -124,12 +124,7 @@ def options_from(flags: dict[str, Any]) -> Options:
 def _train(flags: dict[str, Any]) -> None:
     options = options_from(flags)
     train = _task_module("train", options.recipe == "lm").train
-    if options.coordinator:
-        jax.distributed.initialize(options.coordinator, options.processes, options.process_id)
-        if jax.default_backend() == "cpu":  # A cached program and a fresh one can order their collectives differently.
-            jax.config.update("jax_enable_compilation_cache", False)
-    elif options.processes is not None or options.process_id is not None:
-        raise ValueError("--processes and --process-id need --coordinator, the HOST:PORT of process 0.")
+    _cluster.join(options)
     with claim(options.folder) if jax.process_index() == 0 else contextlib.nullcontext():
         train(options)
 

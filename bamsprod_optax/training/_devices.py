@@ -1,8 +1,10 @@
 """Places a run's arrays on every device, and checks that they fit."""
 
 import ctypes
+import itertools
 import math
 import platform
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
 
 def mesh_of_all() -> Mesh:
     return Mesh(np.array(jax.devices()), "batch")
+
+
+def mesh_of_this_process() -> Mesh:
+    return Mesh(np.array([device for device in jax.devices() if device.process_index == jax.process_index()]), "batch")
 
 
 def replicated(mesh: Any) -> NamedSharding:
@@ -55,18 +61,33 @@ def place(tree: Any, mesh: Mesh, split: bool = False) -> Any:
     return jax.tree.map(put, tree, shardings_of(with_shardings(tree, mesh, split)))
 
 
+def fetched(results: Iterable[jax.Array]) -> Iterator[np.ndarray]:
+    """Copies each result to the host once the next is under way, so that the devices do not wait for the host."""
+    for result, _ in itertools.pairwise(itertools.chain(results, [None])):
+        yield np.asarray(result)
+
+
 def bytes_per_device(shapes: Any) -> int:
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(shapes))
 
 
+def are_accelerators() -> bool:
+    """Whether the devices have memories of their own."""
+    return jax.local_devices()[0].platform != "cpu"
+
+
+def free_memory() -> float:
+    """The bytes that one accelerator has free."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+
+
 def check_memory(per_device: float, what: str, advice: str) -> None:
     """Raises if a device lacks that many bytes. On a CPU the system would kill the process without a word."""
-    device = jax.local_devices()[0]
-    if device.platform == "cpu":  # Its devices share one memory.
+    if are_accelerators():
+        needed, free = per_device, free_memory()
+    else:  # They share one memory.
         needed, free = per_device * jax.local_device_count(), memory.free()
-    else:
-        stats = device.memory_stats() or {}
-        needed, free = per_device, stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
     if needed > free:
         raise MemoryError(f"{what} needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. {advice}")
 

@@ -1,9 +1,8 @@
 """The training loop. It owns the devices, resuming, the log and the checkpoints. A task supplies the rest."""
 
 import concurrent.futures
-import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -19,12 +18,13 @@ from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs import folder as run_folder
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _devices
+from bamsprod_optax.training import _batches, _devices
 from bamsprod_optax.training._optimizers import make_optimizer
 
 REPORTS = 20  # times per run that it validates and logs
 CHECKPOINT_SECONDS = 60
 _MOST_TIME_SAVING = 1 / 20
+_MOST_STEPS_AT_ONCE, _MOST_BATCH_BYTES = 32, 2**27  # in one dispatch, on one device
 
 
 class State(NamedTuple):
@@ -42,7 +42,7 @@ class Best(NamedTuple):
     step: Any
 
 
-class Task(Protocol):
+class Task(_batches.Examples, Protocol):
     """What the loop trains. `variables` is a pair of parameters and other variables."""
 
     shapes: tuple[Any, Any]  # of the variables
@@ -53,9 +53,6 @@ class Task(Protocol):
 
     def initial(self, shardings: tuple[Any, Any]) -> tuple[Any, Any]:
         """The variables before the first step, placed so."""
-
-    def batch(self, step: int, size: int) -> Any:
-        """NumPy arrays that depend on the step alone, so that a run resumes exactly."""
 
     def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
         """The mean loss, and the new `stats`."""
@@ -68,17 +65,6 @@ class Task(Protocol):
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:
         """The files that a checkpoint holds beside its arrays."""
-
-
-@functools.lru_cache(2)
-def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.RandomState([seed, epoch]).permutation(count)
-
-
-def rows_of_step(count: int, step: int, batch_size: int, seed: int) -> np.ndarray:
-    """Which of `count` examples a step trains on. Each epoch takes them all, in a new order."""
-    epochs, places = np.divmod(step * batch_size + np.arange(batch_size), count)
-    return np.concatenate([_shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
 
 
 def make_step(loss: Callable, tx: optax.GradientTransformation, shapes: State | None = None) -> Any:
@@ -94,6 +80,17 @@ def make_step(loss: Callable, tx: optax.GradientTransformation, shapes: State | 
         return State(optax.apply_updates(state.params, updates), stats, opt_state), value
 
     return jax.jit(step, donate_argnums=0, out_shardings=(shapes and _devices.shardings_of(shapes), None))
+
+
+def make_steps(task: Task, tx: optax.GradientTransformation, shapes: State) -> Any:
+    """A jitted function that takes a step for each of a stack of batches, and returns the state and the losses."""
+    step = make_step(task.loss, tx, shapes)
+
+    def steps(state: State, batches: Any, numbers: jax.Array, teacher: Any) -> tuple[State, jax.Array]:
+        # The count is static, because a GPU asks the host after each turn of a loop whose count is not.
+        return jax.lax.scan(lambda state, inputs: step(state, *inputs, teacher), state, (batches, numbers))
+
+    return jax.jit(steps, donate_argnums=0, out_shardings=(_devices.shardings_of(shapes), None))
 
 
 def state_shapes(task: Task, tx: optax.GradientTransformation, mesh: Any) -> State:
@@ -117,33 +114,68 @@ def _start(task: Task, tx: Any, shapes: State, checkpoint: Checkpoint | None) ->
     return State(*state), best
 
 
+def _steps_at_once(total: int, batch_bytes: int) -> int:
+    """How many steps a dispatch takes. It nearly divides the steps between two reports."""
+    if not _devices.are_accelerators():  # A CPU gains less than a second compilation costs.
+        return 1
+    interval, most = max(total // REPORTS, 1), int(np.clip(_MOST_BATCH_BYTES // batch_bytes, 1, _MOST_STEPS_AT_ONCE))
+    return interval // -(-interval // most)
+
+
+def _next_report(done: int, total: int) -> int:
+    return -(-(done * REPORTS // total + 1) * total // REPORTS)
+
+
+def _dispatches(done: int, total: int, at_once: int) -> Iterator[range]:
+    """The steps of each dispatch. Those left over before a report go singly, so that only two sizes are compiled."""
+    while done < total:
+        yield (steps := range(done, done + (at_once if done + at_once <= _next_report(done, total) else 1)))
+        done = steps.stop
+
+
 def _prepare(
-    task: Task, tx: Any, shapes: State, batch_size: int, checkpoint: Checkpoint | None
-) -> tuple[Callable, State, Best | None]:
-    """Compiles the step from shapes, while the state is made or read. It raises if the step does not fit in memory."""
-    rows = _devices.by_rows(_devices.mesh_of_all())
-    batch = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct((batch_size, *x.shape[1:]), x.dtype, sharding=rows), task.batch(0, 1)
-    )
-    what, advice = f"A step on {batch_size:,} examples", "Lower --batch-size, or choose a smaller model."
-    _devices.check_memory(batches := 3 * _devices.bytes_per_device(batch), what, advice)
-    lowered = make_step(task.loss, tx, shapes).lower(shapes, batch, np.int32(0), task.teacher)
+    task: Task, tx: Any, shapes: State, settings: Settings, checkpoint: Checkpoint | None
+) -> tuple[Callable[[State, range], tuple[State, jax.Array]], int, State, Best | None]:
+    """Returns a function that runs a range of steps, the usual length of that range, and the state to start from.
+
+    It compiles from shapes while the state is made or read, and raises if a step does not fit in memory.
+    """
+    mesh, size, steps = _devices.mesh_of_all(), settings.batch_size, make_steps(task, tx, shapes)
+    batch_bytes = _devices.bytes_per_device(_batches.shapes_of(task, mesh, 1, size))
+    at_once = _steps_at_once(settings.steps, batch_bytes)
+    what, advice = f"A step on {size:,} examples", "Lower --batch-size, or choose a smaller model."
+    _devices.check_memory(needed := 3 * at_once * batch_bytes, what, advice)
+
+    def lower(count: int) -> Any:
+        numbers = np.zeros(count, np.int32)
+        return steps.lower(shapes, _batches.shapes_of(task, mesh, count, size), numbers, task.teacher)
+
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        compiling, (state, best) = pool.submit(lowered.compile), _start(task, tx, shapes, checkpoint)
-    if analysis := compiling.result().memory_analysis():
-        _devices.check_memory(batches + analysis.temp_size_in_bytes, what, advice)
-    return compiling.result(), state, best
+        compiling, (state, best) = pool.submit(lower(at_once).compile), _start(task, tx, shapes, checkpoint)
+    compiled = {at_once: compiling.result()}
+    if analysis := compiled[at_once].memory_analysis():
+        _devices.check_memory(needed := needed + analysis.temp_size_in_bytes, what, advice)
+    gather = _batches.gatherer(task, mesh, needed)
+
+    def run(state: State, numbers: range) -> tuple[State, jax.Array]:
+        if len(numbers) not in compiled:
+            compiled[len(numbers)] = lower(len(numbers)).compile()
+        batches = gather(np.stack([task.positions(step, size) for step in numbers]))
+        return compiled[len(numbers)](state, batches, np.array(numbers, np.int32), task.teacher)
+
+    return run, at_once, state, best
 
 
-def _is_due(deadline: float, step: int) -> bool:
-    """Whether to save now. Several processes follow the first one's clock, and ask only now and then."""
+def _is_due(deadline: float, steps: range) -> bool:
+    """Whether to save after these steps. Several processes follow the first one's clock, and ask only now and then."""
     if jax.process_count() == 1:
         return time.monotonic() >= deadline
-    return step % 16 == 0 and bool(multihost_utils.broadcast_one_to_all(np.bool_(time.monotonic() >= deadline)))
+    asks = steps.stop // 16 > steps.start // 16
+    return asks and bool(multihost_utils.broadcast_one_to_all(np.bool_(time.monotonic() >= deadline)))
 
 
 def _check_finite(losses: list[Any], step: int) -> None:
-    if not np.isfinite(jax.device_get(losses)).all():
+    if not all(np.isfinite(values).all() for values in jax.device_get(losses)):
         raise FloatingPointError(f"The loss is not finite at step {step}. Lower --rate-factor or --learning-rate.")
 
 
@@ -163,7 +195,7 @@ def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | N
         return _result(*_start(task, tx, shapes, checkpoint), first)
     if is_leader:
         checkpoints.check_free_space(folder, shapes)
-    train_step, state, best = _prepare(task, tx, shapes, settings.batch_size, checkpoint)
+    run, at_once, state, best = _prepare(task, tx, shapes, settings, checkpoint)
     if is_leader and not checkpoint:
         settings.write(folder)
     _devices.keep_freed_memory()  # Not before the data is read, whose temporary copies must go back to the system.
@@ -172,19 +204,17 @@ def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | N
     # tqdm must not drive the steps. A disabled bar calls them from another line, XLA records call stacks in the
     # program, and processes whose programs differ wait for each other forever.
     with tqdm(initial=first, total=settings.steps, disable=not is_leader) as progress:
-        for done in range(first + 1, settings.steps + 1):
-            batch = jax.tree.map(
-                lambda x: _devices.put(x, _devices.by_rows(mesh)), task.batch(done - 1, settings.batch_size)
-            )
-            state, loss = train_step(state, batch, np.int32(done - 1), task.teacher)
-            jax.block_until_ready(losses[-1:])  # One step in flight hides the host's work. More can stall collectives.
-            losses.append(loss)
-            progress.update()
+        for steps in _dispatches(first, settings.steps, at_once):
+            (state, new_losses), done = run(state, steps), steps.stop
+            # One dispatch in flight hides the host's work. More can stall collectives.
+            jax.block_until_ready(losses[-1:])
+            losses.append(new_losses)
+            progress.update(len(steps))
             if is_last := done == settings.steps:
                 state = state._replace(stats=task.finish(*state[:2]))
-            if done * REPORTS // settings.steps > (done - 1) * REPORTS // settings.steps:
+            if done == _next_report(steps.start, settings.steps):
                 _check_finite(losses, done)
-                scores, losses = {"loss": np.mean(jax.device_get(losses))} | task.validate(*state[:2]), []
+                scores, losses = {"loss": np.hstack(jax.device_get(losses)).mean()} | task.validate(*state[:2]), []
                 _check_finite(list(scores.values()), done)
                 progress.set_postfix({name: f"{value:.3g}" for name, value in scores.items()})
                 log.append(run_folder.log_record(done, scores | jax.device_get(measure(state.params, state.opt_state))))
@@ -193,7 +223,7 @@ def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | N
                     best = _devices.place(best, mesh)  # A copy, since the next step reuses the state's memory.
                 if is_leader:
                     run_folder.write_log(folder, log)
-            if is_last or _is_due(deadline, done):
+            if is_last or _is_due(deadline, steps):
                 _check_finite(losses, done)
                 began, earlier, trees = time.monotonic(), checkpoint, state._asdict() | {"best": best}
                 checkpoint = checkpoints.save(folder, settings, done, task.texts(*(best or state)[:2]), **trees)

@@ -48,7 +48,7 @@ def measure(weights: str, large: bool) -> dict:
     if large:  # Speed does not depend on the values.
         model = nnx.jit(lambda: lm.Llama(dataclasses.replace(model.config, **LARGE), rngs=nnx.Rngs(0)))()
     found = {"parameters": sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model))), "files": {}}
-    model, text = pack_weights(model), _text.split(_text.read(_runs.bible())).validation
+    model, text = pack_weights(model), _text.read(_runs.bible()).validation
     with tempfile.TemporaryDirectory() as scratch:
         ours = {"ternary": "TQ2_0", "binary": "Q1_0"}[weights]
         files = {name: Path(scratch, f"{name}.gguf") for name in (ours, "Q4_0", "F16")}

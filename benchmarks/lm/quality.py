@@ -5,6 +5,7 @@ import json
 import math
 
 from bamsprod_optax.training import _cli
+from bamsprod_optax.training._tasks.language import text
 from bamsprod_optax.training._tasks.language.task import score_line
 from bamsprod_optax.training._tasks.language.train import fit
 from benchmarks._machine import RESULTS, describe
@@ -43,7 +44,8 @@ def trial(weights: str, own_flags: list[str]) -> dict:
     del parsed["command"]
     (options := _cli.options_from(parsed)).folder.mkdir(parents=True, exist_ok=True)
     task, params, corpus, _ = fit(options)
-    line = score_line("Validation", task.score, params, task.tokens.tokenizer, corpus.validation)
+    tokens = text.encode(task.tokens.tokenizer, [corpus.validation])
+    line = score_line("Validation", task.score, params, tokens, len(corpus.validation.encode()))
     return {"rate_factor": factor, **_runs.scores(line)["Validation"]}
 
 

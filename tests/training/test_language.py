@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import zlib
 from pathlib import Path
 from unittest import mock
 
@@ -14,6 +15,7 @@ from bamsprod_optax import distillation_loss, lm
 from bamsprod_optax._runs.folder import read_log
 from bamsprod_optax.lm import _generation
 from bamsprod_optax.training import _devices, _loop
+from bamsprod_optax.training._data import mapped
 from bamsprod_optax.training._tasks.language import text as _text
 from bamsprod_optax.training._tasks.language.task import LanguageTask, Tokens
 from benchmarks.lm._runs import scores
@@ -48,7 +50,7 @@ def test_stored_run_scores_resumes_and_is_not_mixed_with_another(stored, tmp_pat
     found = scores(printed.out)["Test"]
     assert found["bits_per_byte"] == pytest.approx(expected["Test"]["bits_per_byte"], rel=0.01)
     assert [record["step"] for record in read_log(folder)] == [20, 40]
-    test = _text.split(text.read_text(encoding="utf-8")).test
+    test = _text.read(text).test
     per_byte = len(lm.load(folder)[1].encode(test).ids) / len(test.encode())
     assert found["bits_per_byte"] == pytest.approx(math.log2(found["perplexity"]) * per_byte, rel=1e-3)
 
@@ -77,7 +79,7 @@ def test_distillation_recovers_some_of_what_binarizing_lost(tmp_path, capsys):
     train(tmp_path, "--pretrained", PRETRAINED, "--no-gguf", "--context", 16, "--rate-factor", 0.3)
     assert list(scores(capsys.readouterr().out))[1:] == ["Test, the original", "Test, ternary before training", "Test"]
     (teacher, tokenizer), before, after = lm.load(PRETRAINED), lm.load(PRETRAINED, weights="ternary"), lm.load(tmp_path)
-    tokens = _text.encode(tokenizer, _text.split(LICENSE.read_text()).test)[:320].reshape(-1, 16)
+    tokens = _text.encode(tokenizer, [_text.read(LICENSE).test])[:320].reshape(-1, 16)
     distances = [distillation_loss(logits(x[0], tokens), logits(teacher, tokens)).mean() for x in (before, after)]
     assert distances[1] < 0.8 * distances[0]
 
@@ -91,18 +93,43 @@ def test_any_text_survives_its_tokenizer_in_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("letter", ["a", "世"])
-def test_the_length_that_is_asked_for_is_enough(letter):
+def test_the_length_that_is_asked_for_is_enough(letter, tmp_path):
+    (path := tmp_path / "text.txt").touch()
     with pytest.raises(ValueError, match="at least") as refusal:
-        _text.check_length("", 16, Path("text"))
-    text = letter * int(re.search(r"at least (\d+)", str(refusal.value))[1])
-    _text.check_length(text, 16, Path("text"))
-    corpus = _text.split(text)
-    assert len(_text.encode(_text.train_tokenizer(corpus.train, 2048), corpus.train)) > 16 and all(corpus)
+        _text.check_length(_text.read(path), 16)
+    path.write_text(letter * int(re.search(r"at least (\d+)", str(refusal.value))[1]), "utf-8")
+    _text.check_length(corpus := _text.read(path), 16)
+    training = [letter * corpus.training_length]
+    assert len(_text.encode(_text.train_tokenizer(training, 2048), training)) > 16 and corpus.validation and corpus.test
+
+
+def test_a_text_is_read_in_blocks_as_if_whole_and_a_large_one_is_encoded_once(monkeypatch, tmp_path):
+    text = (ODD_TEXT + LICENSE.read_text()[:500]) * 9
+    (path := tmp_path / "text.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    monkeypatch.setattr(_text, "_PIECE", 101)
+    monkeypatch.setattr(_text, "_MOST_HELD_OUT", 150)
+    corpus, encoded = _text.read(path), text.encode()
+    assert corpus == (path, len(text), len(encoded), zlib.crc32(encoded), text[-300:-150], text[-150:])
+    monkeypatch.setattr(mapped, "LARGE", 0)
+    for size in (300, 260):
+        tokens = _text.encode_file(tokenizer := _text.train_tokenizer([text], size), corpus, corpus.training_length)
+        assert isinstance(tokens, np.memmap) and tokens.tolist() == tokenizer.encode(text[:-300]).ids
+    assert _text.encode_file(tokenizer, corpus, len(text)).tolist() == tokenizer.encode(text).ids
+    monkeypatch.delattr(_text, "blocks")
+    assert _text.encode_file(tokenizer, corpus, corpus.training_length).tolist() == tokens.tolist()
+
+
+def test_a_tokenizer_learns_from_an_even_sample_of_a_long_text(monkeypatch):
+    monkeypatch.setattr(_text, "_PIECE", 99)
+    monkeypatch.setattr(_text, "_MOST_FOR_TOKENIZER", 250)
+    text = " aaa" * 25 + " bbb" * 25 + " ccc" * 25 + " ddd" * 25
+    vocabulary = _text.train_tokenizer([text], 300, len(text)).get_vocab()
+    assert [f"Ġ{letter * 3}" in vocabulary for letter in "abcd"] == [True, False, True, False]
 
 
 def test_a_pass_reads_every_token_once():
     task = LanguageTask(lm.Config(context=4), _devices.mesh_of_all(), Tokens(None, np.arange(10_000), None), 8)
-    starts = np.concatenate([task.batch(step, 8)[:, 0] for step in range(312)])
+    starts = np.concatenate([task.batch(task.examples, task.positions(step, 8))[:, 0] for step in range(312)])
     assert len(set((starts[:, None] + np.arange(4)).ravel())) >= 4 * len(starts) - 4 and starts.max() + 4 < 10_000
 
 

@@ -1,12 +1,15 @@
 """NumPy's files, and the checks that any array of inputs must pass."""
 
 import contextlib
+import shutil
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from bamsprod_optax.training._data import memory
+from bamsprod_optax.training._data import mapped, memory
 from bamsprod_optax.training._data.examples import Contents, Names, Split, chunks
 from bamsprod_optax.training._messages import warn
 
@@ -71,14 +74,32 @@ class _Archive:
         stream = stack.enter_context(path.open("rb"))
         with _naming_damage(path):
             self.path, self.file = path, np.lib.npyio.NpzFile(stream)
+        self.zip = cast(zipfile.ZipFile, self.file.zip)
         self.keys = {key.lower(): key for key in sorted(self.file.files)}
 
-    def read(self, names: list[str]) -> list[np.ndarray]:
-        keys = [self.keys[name] for name in names]
-        members = [member for member in self.file.zip.infolist() if member.filename.removesuffix(".npy") in keys]  # type: ignore[union-attr]
-        memory.check(sum(member.file_size for member in members), self.path, "Use fewer examples, a smaller dtype")
+    def _holds_pictures(self, member: zipfile.ZipInfo) -> bool:
+        """Whether an array's header gives it more axes than a table has."""
+        with _naming_damage(self.path), self.zip.open(member) as stream:
+            is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+            header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+            return len(header(stream)[0]) > 2
+
+    def _read(self, member: zipfile.ZipInfo) -> np.ndarray:
+        def extract(target: Path) -> None:
+            with _naming_damage(self.path), self.zip.open(member) as stream, target.open("wb") as file:
+                shutil.copyfileobj(stream, file)
+
+        if mapped.is_large(member.file_size) and self._holds_pictures(member):
+            file = mapped.convert_once(mapped.entry([self.path], member.filename), member.file_size, self.path, extract)
+            with _naming_damage(self.path):
+                return np.load(file, mmap_mode="r")
+        memory.check(member.file_size, self.path, "Use fewer examples, a smaller dtype")
         with _naming_damage(self.path):
-            return [np.asarray(self.file[key]) for key in keys]
+            return np.asarray(self.file[member.filename])
+
+    def read(self, names: list[str]) -> list[np.ndarray]:
+        members = {member.filename.removesuffix(".npy"): member for member in self.zip.infolist()}
+        return [self._read(members[self.keys[name]]) for name in names]
 
     def strings(self, *names: str) -> Names | None:
         """Returns the first of these arrays that lists distinct strings. They are optional, so others are left out."""
@@ -118,9 +139,8 @@ def read_npz(path: Path) -> Contents:
 def read_unlabelled(path: Path) -> tuple[np.ndarray, Names | None]:
     """The inputs in an `.npy` or an `.npz`, and their columns' names."""
     if path.suffix.lower() == ".npy":
-        memory.check(path.stat().st_size, path)
         with _naming_damage(path):
-            return np.asarray(np.load(path)), None
+            return np.asarray(np.load(path, mmap_mode="r")), None
     with contextlib.ExitStack() as stack:
         archive = _Archive(path, stack)
         known = {name for layout in _LAYOUTS for name in layout[::2]}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ Names = tuple[str, ...]
 
 
 class Split(NamedTuple):
+    """Large inputs are an `np.memmap` or `Rows` of one, so read them in `chunks` or by row numbers."""
+
     inputs: np.ndarray  # (count, height, width, channels) or (count, columns), in the file's units and dtype
     labels: np.ndarray
 
@@ -66,6 +68,27 @@ def held_out_rows(total: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     return order[count:], order[:count]
 
 
+class Rows:
+    """Some rows of a memory-mapped array, which are read only when they are indexed."""
+
+    def __init__(self, array: np.ndarray, rows: np.ndarray):
+        self._array, self._rows = array, rows
+        self.shape, self.ndim, self.dtype = (len(rows), *array.shape[1:]), array.ndim, array.dtype
+        self.size = math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: slice | np.ndarray) -> np.ndarray:
+        return self._array[self._rows[index]]
+
+
+def take_rows(split: Split, rows: np.ndarray) -> Split:
+    """Copies those rows, unless they are on disk."""
+    inputs: Any = Rows(split.inputs, rows) if isinstance(split.inputs, np.memmap | Rows) else split.inputs[rows]
+    return Split(inputs, split.labels[rows])
+
+
 def hold_out(split: Split, count: int) -> tuple[Split, Split]:
-    rest, held = (Split(split.inputs[rows], split.labels[rows]) for rows in held_out_rows(len(split.labels), count))
+    rest, held = (take_rows(split, rows) for rows in held_out_rows(len(split.labels), count))
     return rest, held

@@ -115,6 +115,6 @@ def read(root: Path, options: ReadOptions) -> Contents:
     if unused := sorted(set(range(len(paths))).difference(*groups)):
         where = "" if depth == 1 else f" in {listed(sorted(set().union(*splits)))}"
         warn(f"left out, as not in a class's folder{where}: {listed((paths[row] for row in unused), 3)}.")
-    images = pictures.read([paths[row] for group in groups for row in group], options.shape, options.eight_bit)
+    images = pictures.read_or_map([paths[row] for group in groups for row in group], options.shape, options.eight_bit)
     labels = [np.array([places[row][depth - 1] for row in group]) for group in groups]
     return Contents(list(map(Split, np.split(images, [len(groups[0])]), labels)), from_picture_files=True)

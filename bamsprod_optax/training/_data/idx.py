@@ -1,9 +1,12 @@
 """MNIST and Fashion-MNIST: their idx files, and where to get them."""
 
+import functools
 import gzip
 import hashlib
 import http.client
+import io
 import math
+import shutil
 import struct
 import urllib.request
 import zlib
@@ -11,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bamsprod_optax.training._data import memory
+from bamsprod_optax.training._data import mapped
 from bamsprod_optax.training._data.arrays import as_split
 from bamsprod_optax.training._data.examples import Contents
 
@@ -46,17 +49,25 @@ _CLASSES = {
 _DEBIAN = Path("/usr/share/datasets")
 
 
+def _copy(stream: io.BufferedIOBase, target: Path) -> None:
+    with target.open("wb") as file:
+        shutil.copyfileobj(stream, file)
+
+
 def _read_idx(path: Path, rank: int) -> np.ndarray:
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
             magic, *shape = struct.unpack(f">{rank + 1}I", stream.read(4 * (rank + 1)))
             if magic != 0x800 + rank:
                 raise ValueError(f"{path} is not an idx file of {'images' if rank == 3 else 'labels'}. Check its name.")
-            memory.check(math.prod(shape), f"{path}, of shape {shape},")
-            values = np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8)  # To the end, where gzip checks.
+            if mapped.is_large(size := math.prod(shape)):
+                file = mapped.convert_once(mapped.entry([path], "idx"), size, path, functools.partial(_copy, stream))
+                values = np.memmap(file, np.uint8, "r") if file.stat().st_size else np.zeros(0, np.uint8)
+            else:
+                values = np.frombuffer(stream.read(size + 1), np.uint8)  # To the end, where gzip checks.
     except (EOFError, gzip.BadGzipFile, zlib.error, struct.error) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}). Download it again.") from error
-    if values.size != math.prod(shape):
+    if values.size != size:
         raise ValueError(f"{path} is truncated or damaged: its size is not that of shape {shape}. Download it again.")
     return values.reshape(shape)
 

@@ -23,10 +23,20 @@ def return_freed() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _limit() -> float:
+    """Setting a test split aside copies the data, and JAX needs room too."""
+    return max((free() - RESERVE) / 2, _SMALL)
+
+
+def fits(size: float) -> bool:
+    """Whether `size` bytes of data may be held in memory."""
+    return size <= _SMALL or size <= _limit()
+
+
 def check(size: float, source: object, advice: str = "Use fewer examples") -> None:
-    """Raises if `size` bytes of data do not fit. Setting a test split aside copies them, and JAX needs room too."""
-    if size > _SMALL and size > (limit := max((free() - RESERVE) / 2, _SMALL)):
+    """Raises if `size` bytes of data do not fit."""
+    if not fits(size):
         raise ValueError(
-            f"{source} would take {size / 1e9:,.1f} GB as numbers, but the limit here is {limit / 1e9:,.1f} GB: "
+            f"{source} would take {size / 1e9:,.1f} GB as numbers, but the limit here is {_limit() / 1e9:,.1f} GB: "
             f"half of the free memory, less 1 GB. {advice}, or a machine with more memory."
         )

@@ -1,14 +1,17 @@
 """Picture files as one array, on a scale from 0 to 255."""
 
 import contextlib
+import math
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from bamsprod_optax.training._data import memory
+from bamsprod_optax.training._data import mapped, memory
 from bamsprod_optax.training._data.examples import Shape
 
 SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".webp", ".tif", ".tiff"}
@@ -107,14 +110,12 @@ def _as_channels(colours: np.ndarray, alpha: np.ndarray | None, channels: int) -
     return np.concatenate([colours, np.full_like(colours[..., :1], 255) if alpha is None else alpha], -1)
 
 
-def read(paths: Sequence[str], shape: Shape = (), eight_bit: bool = False) -> np.ndarray:
-    """Reads pictures into `shape`, or else at their usual size and with the fewest channels that lose nothing."""
-    height, width, channels = (*(shape or _usual_size(paths)), 1)[:3]
+def _decode(paths: Sequence[str], shape: Shape, eight_bit: bool, empty: Callable[..., np.ndarray]) -> np.ndarray:
+    """Fills an array from `empty(shape, dtype)`, and moves to a wider one if a picture needs more channels or bits."""
+    height, width, channels = (*shape, 1)[:3]
 
     def allocate(channels: int, dtype: np.dtype) -> np.ndarray:
-        what, advice = f"{len(paths):,} pictures of {height}x{width}x{channels}", "Use fewer pictures, a smaller --size"
-        memory.check(len(paths) * height * width * channels * dtype.itemsize, what, advice)
-        return np.empty((len(paths), height, width, channels), dtype)
+        return empty((len(paths), height, width, channels), dtype)
 
     images, problems = allocate(channels, np.dtype(np.uint8)), []
     for row, path in enumerate(paths):
@@ -131,9 +132,46 @@ def read(paths: Sequence[str], shape: Shape = (), eight_bit: bool = False) -> np
             channels = (3 if had > 2 or (colours != colours[..., :1]).any() else 1) + has_alpha
         if channels != had or colours.itemsize > images.itemsize:
             earlier, images = images[:row], allocate(channels, np.result_type(colours, images))
-            earlier_alpha = None if had % 2 else earlier[..., -1:]
-            images[:row] = _as_channels(earlier[..., : 1 if had < 3 else 3], earlier_alpha, channels)
+            for index, picture in enumerate(earlier):
+                earlier_alpha = None if had % 2 else picture[..., -1:]
+                images[index] = _as_channels(picture[..., : 1 if had < 3 else 3], earlier_alpha, channels)
         images[row] = _as_channels(colours, alpha, channels)
     if problems:
         raise ValueError("\n".join(problems))
     return images
+
+
+def _described(shape: Shape) -> str:
+    return f"{shape[0]:,} pictures of {'x'.join(map(str, shape[1:]))}"
+
+
+def read(paths: Sequence[str], shape: Shape = (), eight_bit: bool = False) -> np.ndarray:
+    """Reads pictures into `shape`, or else at their usual size and with the fewest channels that lose nothing."""
+
+    def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+        memory.check(math.prod(shape) * dtype.itemsize, _described(shape), "Use fewer pictures, a smaller --size")
+        return np.empty(shape, dtype)
+
+    return _decode(paths, shape or _usual_size(paths), eight_bit, empty)
+
+
+def read_or_map(paths: Sequence[str], shape: Shape, eight_bit: bool) -> np.ndarray:
+    """As `read`, but many pictures are decoded once and memory-mapped."""
+    shape = shape or _usual_size(paths)
+    if not mapped.is_large(3 * (pixels := len(paths) * shape[0] * shape[1])):
+        return read(paths, shape, eight_bit)
+    # A run that resumes names the channels that its first reading found.
+    first_reading = mapped.entry(paths, (shape[:2], eight_bit))
+    if first_reading.exists() and shape[2:] in ((), (images := np.load(first_reading, mmap_mode="r")).shape[3:]):
+        return images
+
+    def write(target: Path) -> None:
+        def empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+            # Writing to a mapped file on a full disk would kill the process.
+            mapped.check_disk(math.prod(shape) * dtype.itemsize, target.parent, _described(shape))
+            return np.lib.format.open_memmap(target.with_name(f"{shape[3]}-{dtype}"), "w+", dtype, shape)
+
+        Path(cast(Any, _decode(paths, shape, eight_bit, empty)).filename).replace(target)
+
+    entry = mapped.entry(paths, (shape, eight_bit)) if shape[2:] else first_reading
+    return np.load(mapped.convert_once(entry, pixels, _described((len(paths), *shape)), write), mmap_mode="r")

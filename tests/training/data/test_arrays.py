@@ -6,6 +6,7 @@ import socket
 import struct
 import threading
 import tracemalloc
+import types
 import zipfile
 
 import numpy as np
@@ -267,12 +268,16 @@ def test_data_is_never_held_more_than_twice(tmp_path):
 
 def test_data_past_the_limit_is_refused_from_its_header(folder, monkeypatch):
     monkeypatch.setattr(memory, "free", lambda: 5e9)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: types.SimpleNamespace(free=1e9))
     (folder / "train-images-idx3-ubyte").write_bytes(struct.pack(">4I", 0x803, 3000, 1000, 1000))
-    with pytest.raises(ValueError, match=r"take 3\.0 GB .* limit here is 2\.0 GB"):
+    on_disk, in_memory = r"take 3\.0 GB .* has 1\.0 GB free", r"take 3\.0 GB .* limit here is 2\.0 GB"
+    with pytest.raises(OSError, match=on_disk):
         load_data(str(folder))
-    with zipfile.ZipFile(folder / "large.npz", "w") as file:
-        file.writestr("labels.npy", "")
-        file.writestr("images.npy", "")
-        file.getinfo("images.npy").file_size = 3 * 10**9
-    with pytest.raises(ValueError, match=r"take 3\.0 GB .* limit here is 2\.0 GB"):
-        load_data(str(folder / "large.npz"))
+    for inputs, message in ((np.ones((1, 1, 1)), on_disk), (np.ones((1, 1)), in_memory)):  # A table is never mapped.
+        with zipfile.ZipFile(folder / "large.npz", "w") as file:
+            for name in ("labels.npy", "images.npy"):
+                with file.open(name, "w") as member:
+                    np.save(member, inputs)
+            file.getinfo("images.npy").file_size = 3 * 10**9
+        with pytest.raises((OSError, ValueError), match=message):
+            load_data(str(folder / "large.npz"))

@@ -26,18 +26,18 @@ def generate(run: Path, prompt: str, max_tokens: int, temperature: float, top_k:
 
 def evaluate(run: Path, data: str | None) -> None:
     settings = Settings.read(run)
-    passage = text.read(path := Path(data or settings.data))
-    if text.checksum(passage) == settings.data_checksum:
-        title, passage = "Test", text.split(passage).test
-    elif not data:
+    corpus = text.read(path := Path(data or settings.data))
+    if not (is_runs_text := corpus.checksum == settings.data_checksum) and not data:
         raise ValueError(f"{path} has changed, so the run's test split is lost. Pass it or another text as --data.")
-    elif not passage:
+    if not corpus.length:
         raise ValueError(f"{path} is empty. Pass a text as --data.")
-    else:
-        title = f"All of {path}"
     (config, tokenizer, params), mesh = _sources.open_source(run), _devices.mesh_of_all()
+    if is_runs_text:
+        title, tokens, size = "Test", text.encode(tokenizer, [corpus.test]), len(corpus.test.encode())
+    else:
+        title, tokens, size = f"All of {path}", text.encode_file(tokenizer, corpus, corpus.length), corpus.size
     score = scorer(config, mesh, -(-BATCH_SIZE // mesh.size) * mesh.size)
-    print(score_line(title, score, _devices.place(params(), mesh, split=True), tokenizer, passage))
+    print(score_line(title, score, _devices.place(params(), mesh, split=True), tokens, size))
 
 
 def predict(run: Path, inputs: list[Path]) -> None:

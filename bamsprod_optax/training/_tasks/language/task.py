@@ -10,24 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from tokenizers import Tokenizer
 
 from bamsprod_optax import distillation_loss
 from bamsprod_optax.lm import Config, Llama, _sources
 from bamsprod_optax.lm._llama import outline
 from bamsprod_optax.training import _devices
-from bamsprod_optax.training._loop import rows_of_step
-from bamsprod_optax.training._tasks.language import text
+from bamsprod_optax.training._batches import rows_of_step
 
 TEACHERS_SHARE = 0.9
 
 Scorer = Callable[[Any, np.ndarray], float]
 
 
-def _windows(tokens: np.ndarray, starts: np.ndarray, context: int) -> np.ndarray:
-    """Rows of `context + 1` tokens. Positions past the end hold -1."""
-    places = starts[:, None] + np.arange(context + 1)
-    return np.where(places < len(tokens), tokens.take(places, mode="clip"), -1).astype(np.int32)
+def _windows(tokens: np.ndarray, starts: np.ndarray, config: Config) -> np.ndarray:
+    """The context's tokens from each start, after the one before them. Positions past the end hold -1."""
+    places = starts[:, None] + np.arange(-1, config.context)
+    found = tokens[places.clip(0, len(tokens) - 1)]
+    return np.select([places < 0, places < len(tokens)], [config.bos_id, found], -1).astype(np.int32)
 
 
 def scorer(config: Config, mesh: Any, batch_size: int) -> Scorer:
@@ -41,18 +40,17 @@ def scorer(config: Config, mesh: Any, batch_size: int) -> Scorer:
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).sum(where=windows[:, 1:] >= 0)
 
     def score(params: Any, tokens: np.ndarray) -> float:
-        whole, starts = np.insert(tokens, 0, config.bos_id), context * np.arange(batch_size)
-        batches = (_windows(whole, first + starts, context) for first in range(0, len(tokens), context * batch_size))
-        return sum(float(nats(params, _devices.put(batch, rows))) for batch in batches)
+        starts = context * np.arange(batch_size)
+        batches = (_windows(tokens, first + starts, config) for first in range(0, len(tokens), context * batch_size))
+        return sum(map(float, _devices.fetched(nats(params, _devices.put(batch, rows)) for batch in batches)))
 
     return score
 
 
-def score_line(title: str, score: Scorer, params: Any, tokenizer: Tokenizer, passage: str) -> str:
-    """Says how well a model predicts a passage. Only bits per byte compare models whose tokenizers differ."""
-    tokens = text.encode(tokenizer, passage)
+def score_line(title: str, score: Scorer, params: Any, tokens: np.ndarray, size: int) -> str:
+    """Says how well a model predicts a text of `size` bytes. Only bits per byte compare different tokenizers."""
     nats = score(params, tokens)
-    bits = nats / math.log(2) / len(passage.encode())
+    bits = nats / math.log(2) / size
     return f"{title}: {bits:.4f} bits per byte, perplexity {np.exp(nats / len(tokens)):.2f}"
 
 
@@ -84,6 +82,10 @@ class LanguageTask:
         self.shapes, self.teacher = (shapes, None), teachers_config and self._first
         self.score = scorer(config, mesh, batch_size)
 
+    @property
+    def examples(self) -> np.ndarray:
+        return self.tokens.training
+
     def initial(self, shardings: tuple[Any, Any]) -> tuple[Any, Any]:
         """No device ever holds all of a large model."""
 
@@ -93,13 +95,15 @@ class LanguageTask:
         first, self._first = self._first, None  # Its memory is freed, unless it is the teacher too.
         return jax.jit(create, out_shardings=shardings)(first)
 
-    def batch(self, step: int, size: int) -> np.ndarray:
-        """Each pass over the text takes its windows in another order, and cuts them elsewhere."""
+    def positions(self, step: int, size: int) -> np.ndarray:
+        """The windows' starts. Each pass over the text takes them in another order, and cuts them elsewhere."""
         tokens, context = self.tokens.training, self.config.context
         count = (len(tokens) - 1) // context
         shift = np.random.RandomState([self._seed, step * size // count]).randint(context)
-        starts = (rows_of_step(count, step, size, self._seed) * context + shift) % (len(tokens) - context)
-        return _windows(tokens, starts, context)
+        return (rows_of_step(count, step, size, self._seed) * context + shift) % (len(tokens) - context)
+
+    def batch(self, examples: Any, positions: Any) -> Any:
+        return examples[positions[..., None] + np.arange(self.config.context + 1)]
 
     def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
         rows = _devices.by_rows(self._mesh)

@@ -1,7 +1,6 @@
 """`bamsprod train --recipe lm`."""
 
 import dataclasses
-import functools
 import zlib
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from bamsprod_optax.lm import Config, _gguf, _sources
 from bamsprod_optax.training import _devices, _loop
 from bamsprod_optax.training._options import Options
 from bamsprod_optax.training._tasks.language import text
-from bamsprod_optax.training._tasks.language.task import LanguageTask, Tokens, score_line, scorer
+from bamsprod_optax.training._tasks.language.task import LanguageTask, Scorer, Tokens, score_line, scorer
 
 STEPS, BATCH_SIZE = 1000, 8
 _VALIDATION_TOKENS = 2048  # that each line of the log scores
@@ -61,10 +60,10 @@ def _checksum(params: Any) -> int:
 
 def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus, Config | None]:
     """Returns the task, the trained parameters, the text and the teacher's config. It refuses before it downloads."""
-    checkpoint, whole = checkpoints.latest(options.folder), text.read(path := Path(options.data).expanduser())
+    checkpoint, corpus = checkpoints.latest(options.folder), text.read(path := Path(options.data).expanduser())
     source, distils = _source(options, checkpoint), bool(options.language.pretrained)
-    config, corpus = _config(options, source), text.split(whole)
-    text.check_length(whole, config.context, path, max(map(len, source.tokenizer.get_vocab())) if source else 0)
+    config = _config(options, source)
+    text.check_length(corpus, config.context, max(map(len, source.tokenizer.get_vocab())) if source else 0)
     params = source.params() if source and (distils or not checkpoint) else None
     settings = options.settings(
         checkpoint,
@@ -73,17 +72,20 @@ def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus, Config | None
         recipe="lm",
         task="language",
         data=str(path.resolve()),
-        data_checksum=text.checksum(whole),
+        data_checksum=corpus.checksum,
         teacher_checksum=_checksum(params) if distils else None,
         language={name: getattr(config, name) for name in (*_SHAPE, "context", "weights", "group_size", "bfloat16")},
     )
     earlier = _sources.from_checkpoint(checkpoint) if checkpoint else source
-    tokenizer = earlier.tokenizer if earlier else text.train_tokenizer(corpus.train, config.vocab_size)
+    length = corpus.training_length
+    tokenizer = (
+        earlier.tokenizer if earlier else text.train_tokenizer(text.blocks(path, length), config.vocab_size, length)
+    )
     config = config if source else dataclasses.replace(config, vocab_size=tokenizer.get_vocab_size())
     teacher = None
     if source and distils:
         teacher = dataclasses.replace(source.config, context=config.context, bfloat16=config.bfloat16)
-    training, validation = (text.encode(tokenizer, part) for part in corpus[:2])
+    training, validation = text.encode_file(tokenizer, corpus, length), text.encode(tokenizer, [corpus.validation])
     tokens = Tokens(tokenizer, training, validation[:_VALIDATION_TOKENS])
     task = LanguageTask(config, _devices.mesh_of_all(), tokens, settings.batch_size, settings.seed, params, teacher)
     del params  # The devices now hold them.
@@ -96,8 +98,11 @@ def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus, Config | None
 
 def train(options: Options) -> None:
     task, params, corpus, teacher = fit(options)
-    line = functools.partial(score_line, tokenizer=task.tokens.tokenizer, passage=corpus.test)
-    lines = [line("Validation", task.score, params, passage=corpus.validation)]
+
+    def line(title: str, score: Scorer, params: Any, passage: str = corpus.test) -> str:
+        return score_line(title, score, params, text.encode(task.tokens.tokenizer, [passage]), len(passage.encode()))
+
+    lines = [line("Validation", task.score, params, corpus.validation)]
     if teacher:
         original = scorer(teacher, _devices.mesh_of_all(), options.batch_size or BATCH_SIZE)
         lines.append(line("Test, the original", original, task.teacher))

@@ -27,7 +27,7 @@ def _from_pictures(images: np.ndarray, description: Description, source: object)
             "Pass a .csv, .npy or .npz file."
         )
     black, white = description.black_and_white
-    return images if (black, white) == (0, 255) else images * np.float32((white - black) / 255) + np.float32(black)
+    return images if (black, white) == (0, 255) else images[:] * np.float32((white - black) / 255) + np.float32(black)
 
 
 def _from_arrays(inputs: np.ndarray, columns: Names | None, description: Description, source: object) -> np.ndarray:

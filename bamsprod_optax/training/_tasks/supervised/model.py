@@ -12,16 +12,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh, NamedSharding
 
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax import ste_sign
+from bamsprod_optax.training import _devices
 from bamsprod_optax.training._data.coding import Coding
-from bamsprod_optax.training._data.examples import chunks
 from bamsprod_optax.training._tasks.supervised.description import Description
 from bamsprod_optax.training._tasks.supervised.recipes import RECIPES, with_real_head
 from bamsprod_optax.training._tasks.supervised.regression import Regression
 
-_BATCH = 256
+_BATCH = 256  # on each device
 
 
 class Predictor(nnx.Module):
@@ -103,17 +104,33 @@ def builder(description: Description, flag: str | None, source: object) -> Calla
     return build
 
 
-@nnx.jit
-def _call(model: Any, inputs: np.ndarray) -> jax.Array:
-    return model(inputs)
+@nnx.jit(static_argnums=1)
+def _call(model: Any, sharding: NamedSharding, inputs: jax.Array) -> jax.Array:
+    return jax.lax.with_sharding_constraint(model(inputs), sharding)
 
 
-def outputs_of(model: Any, inputs: np.ndarray) -> np.ndarray:
-    """Runs an NNX model in evaluation mode, or a frozen one. Batches are filled to one size, to compile only once."""
-    call = functools.partial(_call, model) if isinstance(model, nnx.Module) else model
-    size = int(np.clip(2**20 // math.prod(inputs.shape[1:]), 1, _BATCH))
-    parts = [np.asarray(call(np.resize(x, (size, *x.shape[1:]))), np.float32)[: len(x)] for x in chunks(inputs, size)]
-    outputs = np.concatenate(parts)
+def outputs_of(model: Any, inputs: np.ndarray, mesh: Mesh | None = None) -> np.ndarray:
+    """Runs an NNX model in evaluation mode, or a frozen one, on this process's devices or on all of `mesh`.
+
+    Batches are filled to one size, to compile only once.
+    """
+    mesh, call = mesh or _devices.mesh_of_this_process(), model
+    if isinstance(model, nnx.Module):
+        graph, state = nnx.split(model)
+        placed = nnx.merge(graph, _devices.place(state, mesh)) if mesh.size > 1 else model
+        call = functools.partial(_call, placed, _devices.replicated(mesh))
+    size = int(np.clip(2**20 // math.prod(inputs.shape[1:]), 1, _BATCH)) * mesh.size
+
+    def batch(start: int) -> jax.Array:
+        rows = np.minimum(start + np.arange(size), len(inputs) - 1)
+
+        def share(index: Any) -> np.ndarray:
+            return inputs[rows[index[0]]].astype(np.float32)
+
+        return jax.make_array_from_callback((size, *inputs.shape[1:]), _devices.by_rows(mesh), share)
+
+    parts = _devices.fetched(call(batch(start)) for start in range(0, len(inputs), size))
+    outputs = np.concatenate([part.astype(np.float32) for part in parts])[: len(inputs)]
     if np.isnan(outputs).any() or np.isinf(outputs.max(1)).any():
         raise FloatingPointError("The model's outputs are not finite. Check the inputs' units, or train it again.")
     return outputs

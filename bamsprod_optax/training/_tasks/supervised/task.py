@@ -9,10 +9,10 @@ from flax import nnx
 
 from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.training import _devices
+from bamsprod_optax.training._batches import rows_of_step
 from bamsprod_optax.training._data.coding import Coding
-from bamsprod_optax.training._data.examples import Split, held_out_rows
+from bamsprod_optax.training._data.examples import Split, held_out_rows, take_rows
 from bamsprod_optax.training._data.load import Dataset
-from bamsprod_optax.training._loop import rows_of_step
 from bamsprod_optax.training._tasks.supervised import augment, trained
 from bamsprod_optax.training._tasks.supervised.description import Description
 from bamsprod_optax.training._tasks.supervised.model import outputs_of
@@ -43,7 +43,7 @@ class SupervisedTask:
         self._build, self._description, self._settings, self._data = build, description, settings, data
         count = len(data.train.labels)
         self._rows, held = held_out_rows(count, min(max(count // 10, 1), 5000))
-        self._validation = Split(data.train.inputs[held], data.train.labels[held])
+        self.examples, self._validation = data.train, take_rows(data.train, held)
         self.teacher = _devices.place(teacher, _devices.mesh_of_all())
         self.keeps_best = not description.classes or isinstance(description.preprocessing, Coding)
         outline = nnx.eval_shape(build)
@@ -59,9 +59,11 @@ class SupervisedTask:
     def initial(self, shardings: tuple[Any, Any]) -> tuple[Any, Any]:
         return jax.tree.map(_devices.put, trained.split(self._build())[1:], shardings)
 
-    def batch(self, step: int, size: int) -> Split:
-        rows = self._rows[rows_of_step(len(self._rows), step, size, self._settings.seed)]
-        return Split(self._data.train.inputs[rows].astype(np.float32), self._data.train.labels[rows])
+    def positions(self, step: int, size: int) -> np.ndarray:
+        return self._rows[rows_of_step(len(self._rows), step, size, self._settings.seed)]
+
+    def batch(self, examples: Split, positions: Any) -> Split:
+        return Split(examples.inputs[positions].astype(np.float32), examples.labels[positions])
 
     def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
         (inputs, labels), task = batch, self._description.task
@@ -79,7 +81,7 @@ class SupervisedTask:
         return _devices.place(nnx.state(model, nnx.Not(nnx.Param)), _devices.mesh_of_all())
 
     def validate(self, params: Any, stats: Any) -> dict[str, float]:
-        outputs = outputs_of(self.model(params, stats), self._validation.inputs)
+        outputs = outputs_of(self.model(params, stats), self._validation.inputs, _devices.mesh_of_all())
         return self._description.task.validation_scores(outputs, self._validation.labels)
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:

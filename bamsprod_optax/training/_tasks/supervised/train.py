@@ -16,7 +16,7 @@ from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs import folder as run_folder
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _loop
+from bamsprod_optax.training import _devices, _loop
 from bamsprod_optax.training._data import load, table
 from bamsprod_optax.training._data.coding import Coding
 from bamsprod_optax.training._data.examples import ReadOptions
@@ -166,13 +166,14 @@ def train(options: Options) -> None:
         if settings.augment:
             print(f"Augmenting with {', '.join(settings.augment)}")
     *variables, step = _loop.fit(task, settings, folder, checkpoint)
-    if not is_leader:
-        return
     model = task.model(*variables)
     if checkpoint and not resumed and checkpoint.step == step:
         trained.reestimate_statistics(model, data)  # A run from before version 3 did not store them.
+    outputs = outputs_of(model, data.test.inputs, _devices.mesh_of_all())
+    if not is_leader:
+        return
     if records := run_folder.read_log(folder):
         plot.training(records, folder / run_folder.PLOT)
     print(bnn.summary(model, description.sample(1)))
     print(f"Run saved in {folder}" + f", with the model of step {step}, which validated best" * task.keeps_best)
-    description.task.print_score(outputs_of(model, data.test.inputs), data.test.labels)
+    description.task.print_score(outputs, data.test.labels)
