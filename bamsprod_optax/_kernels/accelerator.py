@@ -62,10 +62,15 @@ def signed_dot(x: jax.Array, planes: Sequence[jax.Array], scale: jax.Array | Non
     return lax.map(one_row, pad_to_words(x, 0).reshape(len(x), len(starts), WORD))
 
 
-def _headroom_unit(values: jax.Array, axis: int) -> jax.Array:
-    """The power of two that brings the largest value along `axis` just under 2**15, the top of float16's range."""
-    exponent = jnp.frexp(jnp.abs(values).max(axis, keepdims=True))[1]
-    return jnp.ldexp(jnp.ones((), values.dtype), jnp.maximum(exponent - 15, -126))
+def _scaled_into_range(values: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """Returns float32 values with their largest along `axis` just under 2**15, which float16 holds, and their unit.
+
+    The unit is a power of two that is built from bits, because an accelerator's `pow` and division are not exact.
+    """
+    largest = lax.bitcast_convert_type(jnp.abs(values).max(axis, keepdims=True), jnp.int32)
+    exponent = jnp.clip((largest >> 23) - 14, 1, 253)  # with float32's bias of 127
+    unit, inverse = (lax.bitcast_convert_type(each << 23, jnp.float32) for each in (exponent, 254 - exponent))
+    return values * inverse, unit
 
 
 def _split(values: jax.Array, source: DTypeLike, half: DTypeLike) -> list[jax.Array]:
@@ -93,9 +98,9 @@ def half_precision_dot(
     (rows, inputs), (count, outputs) = x.shape, planes[0].shape
     # With this many rows the result is larger than the unpacked kernel, and the loop would save no memory.
     slices = 1 if isinstance(rows, int) and rows >= inputs else _SLICES
-    row_unit = _headroom_unit(x, 1) if input_dtype else 1.0
-    column_unit = 1.0 if scale is None else _headroom_unit(scale, 0)
-    parts = _split(pad_to_words(x / row_unit, 0), input_dtype or half, half)
+    x, row_unit = _scaled_into_range(x, 1) if input_dtype else (x, 1.0)
+    scale, column_unit = (None, 1.0) if scale is None else _scaled_into_range(scale, 0)
+    parts = _split(pad_to_words(x, 0), input_dtype or half, half)
     parts = [part.reshape(rows, count, slices, WORD // slices) for part in parts]
 
     def products(index: jax.Array) -> Iterator[jax.Array]:
@@ -104,7 +109,7 @@ def half_precision_dot(
         kernels = [levels := ((bits[0] + bits[-1]).astype(half) - 1).reshape(-1, outputs)]
         if scale is not None:
             positions = WORD * jnp.arange(count, dtype=jnp.uint32)[:, None] + shifts[None]
-            scales = _split(_scales_of(scale, positions.ravel(), inputs) / column_unit, scale_dtype, half)
+            scales = _split(_scales_of(scale, positions.ravel(), inputs), scale_dtype, half)
             kernels = [levels * part for part in scales]
         matrices = [lax.dynamic_index_in_dim(part, index, 2).reshape(rows, len(levels)) for part in parts]
         # The product of the two low parts is below float32's resolution.
