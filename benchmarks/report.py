@@ -172,11 +172,20 @@ def _tables(cases: dict) -> dict[str, Table]:
 
 
 def _data_memory(cases: dict) -> dict[str, Table]:
-    rows = [
-        [name, *(f"{size / 1e9:.2f}" for size in (run["data"], run["peak"], 2 * run["data"] + 1e9))]
-        for name, run in cases.items()
-    ]
-    return {"data-memory": [["Form", "Inputs in memory", "Peak", "Twice the inputs, plus 1"], *rows]}
+    rows = [[name, *(f"{run[key] / 1e9:.2f}" for key in ("data", "private", "peak"))] for name, run in cases.items()]
+    return {"data-memory": [["Form", "Inputs as numbers", "Peak of its own memory", "With mapped files"], *rows]}
+
+
+def _gpu_memory(cases: dict) -> dict[str, Table]:
+    def table(prefix: str, title: str, spec: str) -> Table:
+        rows = {name.removeprefix(prefix): run for name, run in cases.items() if name.startswith(prefix)}
+        cells = ([name, *(format(value, spec) for value in run.values())] for name, run in rows.items())
+        return [[title, *next(iter(rows.values()))], *cells]
+
+    return {
+        "gpu-products": table("product: ", "Kernel, inputs", ".2f"),
+        "gpu-attention": table("attention: ", "MB", ",.0f"),
+    }
 
 
 def _study(records: list[dict]) -> list[Outcomes]:
@@ -192,7 +201,7 @@ def blocks() -> dict[str, str]:
         found[make.__name__] = make(study)
     machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
     makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)
-    makers |= dict(accuracy=_accuracy, tables=_tables, data_memory=_data_memory)
+    makers |= dict(accuracy=_accuracy, tables=_tables, data_memory=_data_memory, gpu_memory=_gpu_memory)
     makers |= dict(lm_quality=lm.quality, lm_pretrained=lm.pretrained, lm_gguf_files=lm.gguf_files)
     makers |= {f"lm_products_{cores}": functools.partial(lm.products, cores) for cores in (1, 2)}
     makers |= dict(lm_sharding=lm.sharding)
