@@ -10,10 +10,12 @@ from bamsprod_optax.nnx._activations import (
     set_sharpness,
 )
 from bamsprod_optax.nnx._binarize import binarize
+from bamsprod_optax.nnx._blocks import BiRealBlock
 from bamsprod_optax.nnx._layers import BinaryConv, BinaryConvTranspose, BinaryLinear
 from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
 
 __all__ = [
+    "BiRealBlock",
     "BinaryConv",
     "BinaryConvTranspose",
     "BinaryLinear",

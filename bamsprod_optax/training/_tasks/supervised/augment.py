@@ -22,6 +22,15 @@ def shift(key: jax.Array, images: jax.Array) -> jax.Array:
     return images
 
 
+def crop(key: jax.Array, images: jax.Array) -> jax.Array:
+    """Pads each side with zeros by an eighth, and crops at random. On CIFAR that is He et al.'s four pixels."""
+    shape = images.shape[1:]
+    margins = [max(round(size / 8), 1) for size in shape[:2]]
+    padded = jnp.pad(images, ((0, 0), *((margin, margin) for margin in margins), (0, 0)))
+    corners = jax.random.randint(key, (len(images), 2), 0, 2 * jnp.array([margins]) + 1)
+    return jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, (*corner, 0), shape))(padded, corners)
+
+
 def erase(key: jax.Array, images: jax.Array) -> jax.Array:
     """Fills a rectangle with the batch's mean colour (Cutout, DeVries and Taylor, 2017)."""
     centres = jax.random.uniform(key, (2, len(images), 1))
@@ -32,7 +41,7 @@ def erase(key: jax.Array, images: jax.Array) -> jax.Array:
     return jnp.where((rows[:, :, None] & columns[:, None])[..., None], images.mean((0, 1, 2), keepdims=True), images)
 
 
-AUGMENTATIONS = {"flip": flip, "shift": shift, "erase": erase}
+AUGMENTATIONS = {"flip": flip, "shift": shift, "crop": crop, "erase": erase}
 
 
 def apply(names: tuple[str, ...], key: jax.Array, images: jax.Array) -> jax.Array:

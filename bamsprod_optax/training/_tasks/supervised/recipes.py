@@ -71,22 +71,9 @@ def conv(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
-class Residual(nnx.Module):
-    """Bi-Real's block, a real shortcut around every binary convolution, with ReActNet's activations."""
-
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs):
-        self.stride = outputs // inputs
-        self.conv = bnn.BinaryConv(
-            inputs, outputs, (3, 3), self.stride, use_bias=False, input_quantizer=bnn.RSign(inputs), rngs=rngs
-        )
-        self.norm, self.activation = Norm(outputs, rngs=rngs), bnn.RPReLU(outputs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shortcut = x
-        if self.stride > 1:
-            window = (self.stride, self.stride)
-            shortcut = jnp.concatenate([nnx.avg_pool(x, window, window, "SAME")] * self.stride, -1)
-        return self.activation(self.norm(self.conv(x)) + shortcut)
+def _blocks(widths: Shape, rngs: nnx.Rngs) -> list[nnx.Module]:
+    """A block from each width to the next. Where the width doubles, the picture halves."""
+    return [bnn.BiRealBlock(a, b, strides=b // a, rngs=rngs) for a, b in itertools.pairwise(widths)]
 
 
 def _average(x: jax.Array) -> jax.Array:
@@ -97,7 +84,7 @@ def bireal(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(
         nnx.Conv(shape[2], 32, (4, 4), 2, use_bias=False, rngs=rngs),
         Norm(32, rngs=rngs),
-        *(Residual(inputs, outputs, rngs) for inputs, outputs in ((32, 32), (32, 64), (64, 64), (64, 128))),
+        *_blocks((32, 32, 64, 64, 128), rngs),
         _average,
         nnx.Linear(128, classes, rngs=rngs),
     )
@@ -109,12 +96,23 @@ def deep(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     return nnx.Sequential(
         nnx.Conv(shape[2], 32, (4, 4), 2, use_bias=False, rngs=rngs),
         Norm(32, rngs=rngs),
-        *(Residual(inputs, outputs, rngs) for inputs, outputs in itertools.pairwise(widths)),
+        *_blocks(widths, rngs),
         _flatten,
         bnn.BinaryLinear(features, 256, use_bias=False, input_quantizer=bnn.RSign(features), rngs=rngs),
         Norm(256, rngs=rngs),
         bnn.RPReLU(256),
         nnx.Linear(256, classes, rngs=rngs),
+    )
+
+
+def resnet20(shape: Shape, classes: int, rngs: nnx.Rngs, stem_stride: int = 1) -> nnx.Module:
+    """He et al.'s ResNet-20 for CIFAR-10, 1-bit except its first and last layer, with ReActNet's blocks."""
+    return nnx.Sequential(
+        nnx.Conv(shape[2], 16, (3, 3), stem_stride, use_bias=False, rngs=rngs),
+        Norm(16, rngs=rngs),
+        *_blocks((16,) * 7 + (32,) * 6 + (64,) * 6, rngs),
+        _average,
+        nnx.Linear(64, classes, rngs=rngs),
     )
 
 
@@ -157,4 +155,5 @@ RECIPES = {
     "conv": Recipe(conv, 8000, 64, takes="pictures"),
     "bireal": Recipe(bireal, 4000, 64, takes="pictures"),
     "deep": Recipe(deep, 20000, 64, takes="pictures", augment=("flip", "shift")),
+    "resnet20": Recipe(resnet20, 78200, 128, takes="pictures", augment=("flip", "crop")),
 }

@@ -1,0 +1,26 @@
+"""The real-valued shortcut of a Bi-Real block, for both Flax APIs."""
+
+import jax
+import jax.numpy as jnp
+from flax.linen import avg_pool
+
+# Weights flip, so a norm's statistics must follow faster than Flax's default lets them.
+NORM_MOMENTUM = 0.9
+
+
+def check_widths(in_features: int, out_features: int, projection: bool) -> None:
+    if not projection and out_features % in_features:
+        raise ValueError(
+            f"A shortcut without weights repeats its channels, so out_features ({out_features}) must be a multiple of "
+            f"in_features ({in_features}). Pass projection=True for a real 1x1 convolution."
+        )
+
+
+def pooled(x: jax.Array, stride: int) -> jax.Array:
+    """The mean of each `stride` by `stride` window of (..., height, width, channels)."""
+    return x if stride == 1 else avg_pool(x, (stride, stride), (stride, stride), "SAME")
+
+
+def repeated(x: jax.Array, features: int) -> jax.Array:
+    """`x` with its channels repeated until there are `features`."""
+    return x if x.shape[-1] == features else jnp.concatenate([x] * (features // x.shape[-1]), -1)
