@@ -21,6 +21,7 @@ from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState, scale_by_au
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, scale_by_bamsprod
 from bamsprod_optax._quant.bits import pack, unpack
 from bamsprod_optax._quant.encoding import Encoding
+from bamsprod_optax._quant.input_quantizers import dorefa, ste_heaviside, xnor_sign
 from bamsprod_optax._quant.packed import PackedArray
 from bamsprod_optax._quant.quantizers import (
     approx_sign,
@@ -66,6 +67,7 @@ __all__ = [
     "bop",
     "bop2",
     "distillation_loss",
+    "dorefa",
     "int8_per_token",
     "metrics",
     "normalize_gradients",
@@ -78,6 +80,7 @@ __all__ = [
     "scale_by_layer_rates",
     "scale_by_running_max",
     "scaled_sign",
+    "ste_heaviside",
     "ste_sign",
     "stochastic_sign",
     "swish_sign",
@@ -87,4 +90,5 @@ __all__ = [
     "track_flips",
     "unpack",
     "with_band",
+    "xnor_sign",
 ]

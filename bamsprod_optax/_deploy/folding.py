@@ -41,22 +41,22 @@ def replaced(layer: str, norm: str) -> set[str]:
 def _pools_each_channel(step: graph.Step) -> bool:
     if step.name != _POOL:
         return False
-    params = step.equation.params
+    params = step.params
     return params["window_dimensions"][-1] == params["window_strides"][-1] == 1 and not any(params["padding"][-1])
 
 
 class _Flow:
     def __init__(self, trace: Trace):
-        self.returned = set(map(id, trace.jaxpr.outvars))
+        self.returned = set(map(id, graph.outputs(trace.jaxpr)))
         self.readers = collections.defaultdict(list)
         for step in trace.steps:
-            for index, atom in enumerate(step.equation.invars):
+            for index, atom in enumerate(graph.inputs(step.equation)):
                 self.readers[id(atom)].append((step, index))
 
     def sole_readers(self, step: graph.Step) -> Iterator[tuple[graph.Step, int]]:
         """The steps that follow, for as long as each result has one reader."""
-        while len(step.equation.outvars) == 1:
-            result = id(step.equation.outvars[0])
+        while len(graph.outputs(step.equation)) == 1:
+            result = id(graph.result(step.equation))
             if result in self.returned or len(self.readers[result]) != 1:
                 return
             ((step, index),) = self.readers[result]
@@ -65,10 +65,10 @@ class _Flow:
     def only_signs_read(self, step: graph.Step) -> bool:
         def keeps_signs(reader: graph.Step) -> bool:
             moves = reader.name in ("reshape", "squeeze", "transpose", _POOL, *graph.IDENTITIES)
-            cast = reader.name == _CAST and reader.equation.params["new_dtype"] in (jnp.float32, jnp.bfloat16)
-            return (moves or cast) and len(reader.equation.outvars) == 1 and self.only_signs_read(reader)
+            cast = reader.name == _CAST and reader.params["new_dtype"] in (jnp.float32, jnp.bfloat16)
+            return (moves or cast) and len(graph.outputs(reader.equation)) == 1 and self.only_signs_read(reader)
 
-        result = id(step.equation.outvars[0])
+        result = id(graph.result(step.equation))
         readers = [reader for reader, _ in self.readers[result]]
         return result not in self.returned and all(r.label == SIGN_INPUT or keeps_signs(r) for r in readers)
 
@@ -97,7 +97,7 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
             ]
         if step.name != _CAST and not (expected and expected.pop(0) == (step.name, others)):
             return None
-        dtype = graph.dtype(step.equation.outvars[0])
+        dtype = graph.dtype(graph.result(step.equation))
         if not jnp.issubdtype(dtype, jnp.floating):
             return None
         dtypes.add(dtype)
@@ -132,19 +132,22 @@ def still_read(trace: Trace, chains: Iterable[Chain]) -> frozenset[str]:
 def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
     """Bisects each channel's sums, up to ±`largest`, through the model's own arithmetic, so as to keep its rounding."""
     constants = [
-        atom for equation, index in chain.links for atom in equation.invars if atom is not equation.invars[index]
+        atom
+        for equation, index in chain.links
+        for atom in graph.inputs(equation)
+        if atom is not graph.inputs(equation)[index]
     ]
     first, index = chain.links[0]
-    *batch, channels = graph.shape(first.invars[index])
+    *batch, channels = graph.shape(graph.inputs(first)[index])
 
     @jax.jit
     def bisect(inputs: list[Any]) -> tuple[jax.Array, jax.Array]:
         values = dict(zip(map(id, constants), graph.replay(trace.jaxpr, inputs, wanted=constants), strict=True))
 
         def positive(sums: jax.Array) -> jax.Array:
-            y = sums.astype(graph.dtype(first.invars[index])).reshape(*[1] * len(batch), channels)
+            y = sums.astype(graph.dtype(graph.inputs(first)[index])).reshape(*[1] * len(batch), channels)
             for equation, _ in chain.links:
-                (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in equation.invars])
+                (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in graph.inputs(equation)])
             return y.ravel() >= 0
 
         top = jnp.full(channels, largest, jnp.int32)
@@ -180,7 +183,7 @@ def run(trace: Trace, chains: Sequence[Chain], arrays: Arrays) -> Any:
             for name in ("threshold", "inverted")
         )
         signs = plus_minus(sums, (sums >= threshold.astype(sums.dtype)) != inverted)
-        return [signs.astype(graph.dtype(equation.outvars[0]))]
+        return [signs.astype(graph.dtype(graph.result(equation)))]
 
     results = graph.replay(trace.jaxpr, trace.inputs, rule)
     return jax.tree.unflatten(jax.tree.structure(trace.result), results[: len(trace.outputs)])

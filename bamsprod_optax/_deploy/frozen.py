@@ -49,7 +49,8 @@ class FrozenModel:
 
 
 def choose_folds(program: Program, trace: Trace) -> dict[str, folding.Chain]:
-    """Sets `program.folds` to those whose arrays nothing else reads, and returns a chain for each."""
+    """Sets `program.unused` and `program.folds` to what nothing else reads, and returns a chain for each fold."""
+    program.unused = program.quantizer_variables() - trace.read
     chains = program.chains(trace)
     while True:
         # A layer folds with one norm, and a norm with one layer.

@@ -16,8 +16,8 @@ _EXACT = *graph.SLICES, "reshape", "transpose", "pad", "concatenate", "select_n"
 
 def _unroll(scan: graph.Equation, operands: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
     (body,), (constant, carried) = graph.bodies_of(scan), graph.loop_inputs(scan)
-    carry, order, outputs = operands[constant : constant + carried], -1 if scan.params["reverse"] else 1, []
-    for index in range(scan.params["length"])[::order]:
+    carry, order, outputs = operands[constant : constant + carried], -1 if graph.params(scan)["reverse"] else 1, []
+    for index in range(graph.params(scan)["length"])[::order]:
         slices = [lax.index_in_dim(x, index, keepdims=False) for x in operands[constant + carried :]]
         results = run(body, [*operands[:constant], *carry, *slices])
         carry = results[:carried]
@@ -52,10 +52,10 @@ def inline(
     """
 
     def run(jaxpr: graph.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
-        return graph.replay(jaxpr, inputs, rule, wanted=jaxpr.outvars)
+        return graph.replay(jaxpr, inputs, rule, wanted=graph.outputs(jaxpr))
 
     def rule(equation: graph.Equation, operands: Sequence[Any]) -> list[Any]:
-        name, params, bodies = equation.primitive.name, equation.params, graph.bodies_of(equation)
+        name, params, bodies = graph.name(equation), graph.params(equation), graph.bodies_of(equation)
         # Constants may name a mesh.
         operands = [x if isinstance(x, jax.core.Tracer) else np.array(x) for x in operands]
         if rounding:
@@ -67,7 +67,7 @@ def inline(
             return list(operands)
         elif name == "platform_index":
             return [0]  # Unread: the default branch is taken, which needs no population count.
-        elif params.get("branches_platforms"):
+        elif graph.is_platform_choice(equation):
             return run(bodies[-1], operands[1:])
         elif name == "scan":
             return _unroll(equation, operands, run)
@@ -75,16 +75,16 @@ def inline(
             return run(bodies[0], operands)
         else:
             unsharded = {key: None for key in ("sharding", "out_sharding") if key in params}
-            results = jax.tree.leaves(equation.primitive.bind(*operands, **params | unsharded))
+            results = graph.bind_with(equation, operands, params | unsharded)
         if not rounding or name in (*_EXACT, *graph.IDENTITIES):
             return results
-        halves = (_is_bfloat16(graph.dtype(variable)) for variable in equation.outvars)
+        halves = (_is_bfloat16(graph.dtype(variable)) for variable in graph.outputs(equation))
         return [rounding(y) if half else y for y, half in zip(results, halves, strict=True)]
 
     return run(
         jaxpr,
         [
             rounding(x) if rounding and _is_bfloat16(graph.dtype(variable)) else x
-            for x, variable in zip(inputs, jaxpr.invars, strict=True)
+            for x, variable in zip(inputs, graph.inputs(jaxpr), strict=True)
         ],
     )

@@ -22,7 +22,7 @@ def _program(network: Network, arrays: Arrays, sample: Call | None, stored: Arra
     for name, choice in weights.plan(network, arrays, sample, quiet=True).items():
         if (planes := stored.get(join(owner(name), "bits"))) is not None:
             levels = Encoding("ternary" if planes.shape[-2:-1] == (2,) else "sign", "output")
-            like[name] = weights.pack_one(like[name], *choice, assume=levels)
+            like[name] = weights.pack_one(like, *choice, assume=levels)
     return Program.of(network, like)
 
 
@@ -65,7 +65,7 @@ def load(
     refuse(_layer_mismatch(program.settings(), contents.settings))
     if not all(network.layers[fold.norm].normalizes_last_axis for fold in contents.folds.values()):
         refuse("it folds layers that cannot fold here")
-    program.folds = contents.folds
+    program.folds, program.unused = contents.folds, program.quantizer_variables() - contents.arrays.keys()
     refuse(_array_mismatch(program.shapes(), contents.arrays))
     if contents.fingerprint and check_outputs:
         cure = " If it is the same, and this hardware only rounds otherwise, pass `check_outputs=False`."

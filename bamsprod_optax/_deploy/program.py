@@ -25,6 +25,7 @@ class Program:
     folds: dict[str, folding.Fold] = dataclasses.field(default_factory=dict)  # by the binary layer's path
     # What the folds replace, for a call that they do not fit. A file does not hold it.
     spare: Arrays | None = None
+    unused: frozenset[str] = frozenset()  # the variables of packed kernels' quantizers, if nothing else reads them
     sample: Call | None = None  # the shapes of a call that works
     # Over all calls so far: one may write a variable that another reads.
     read: set[str] = dataclasses.field(default_factory=set)
@@ -88,13 +89,18 @@ class Program:
 
     def shapes(self) -> Arrays:
         """Of the stored arrays."""
-        dropped = set().union(*(folding.replaced(layer, fold.norm) for layer, fold in self.folds.items()))
+        dropped = self.unused.union(*(folding.replaced(layer, fold.norm) for layer, fold in self.folds.items()))
         shapes = {name: like for name, like in self.unfolded.items() if name not in dropped}
         for fold in self.folds.values():
             channels = self.network.shapes[join(fold.norm, "mean")].shape
             shapes[join(fold.norm, "threshold")] = jax.ShapeDtypeStruct(channels, jnp.int32)
             shapes[join(fold.norm, "inverted")] = jax.ShapeDtypeStruct(channels, jnp.bool)
         return shapes
+
+    def quantizer_variables(self) -> frozenset[str]:
+        """The names of those that belong to the quantizers of packed kernels."""
+        kernels = (kernel for kernel in self.network.kernels.values() if kernel.name in self.packed)
+        return frozenset(name for kernel in kernels for name in kernel.variables)
 
     def settings(self) -> dict[str, Settings]:
         """The shapes are here because two kernels of different shapes can pack to as many words."""

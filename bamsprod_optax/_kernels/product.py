@@ -15,6 +15,7 @@ from bamsprod_optax._kernels import accelerator, bitwise, exact, integer
 from bamsprod_optax._kernels.operations import Convolution, Dot, Operation, TransposedConvolution
 from bamsprod_optax._quant import sharding
 from bamsprod_optax._quant.bits import WORD
+from bamsprod_optax._quant.encoding import UNSIGNED
 from bamsprod_optax._quant.packed import PackedArray, layout_of, values_of
 
 # The name scope of a product whose operands are both bits. `summary` reads it.
@@ -56,7 +57,7 @@ def _float_product(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Arr
 
 
 def _cpu_dot(levels: str | None, rows: int, group_size: int | None) -> _Routines:
-    if levels == "int8" or group_size:
+    if levels == "int8" or levels in UNSIGNED or group_size:
         if levels and isinstance(rows, int) and rows <= integer.MOST_PAIRED_ROWS and (group_size or 0) % WORD == 0:
             return {("cpu",): integer.paired_dot}
         return {} if group_size else {("cpu",): integer.int8_dot}
@@ -153,7 +154,7 @@ def packed_product(product: Product, dtype: DTypeLike, x: jax.Array, kernel: Pac
 
 def multiply(product: Product, x: jax.Array, kernel: jax.Array | PackedArray, dtype: DTypeLike) -> jax.Array:
     """Multiplies `x` by the kernel's levels, which count as `dtype` if packed. Only groups' scales are applied here."""
-    with jax.named_scope(ONE_BIT) if product.input_levels == "sign" else contextlib.nullcontext():
+    with jax.named_scope(ONE_BIT) if product.input_levels in ("sign", "uint1") else contextlib.nullcontext():
         if not isinstance(kernel, PackedArray):
             return _float_product(product, x, kernel)
         if product.is_custom:

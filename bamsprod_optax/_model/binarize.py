@@ -6,15 +6,23 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from bamsprod_optax._model import constant_signs
+from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.forward import check_pad_value
+from bamsprod_optax._model.network import Arrays, Network
 from bamsprod_optax._optim.masks import BINARY_KERNEL
-from bamsprod_optax._quant.encoding import Quantizer, check_quantizer
+from bamsprod_optax._quant.encoding import Quantizer, check_quantizer, encoding_of
 
 Selector = Callable[[str, Any], bool]
+Factory = Callable[[str, Any], Mapping[str, Quantizer | None]]
 Plan = dict[str, dict[str, Any]]  # for each chosen path, the arguments that its binary form adds
 Forms = Mapping[type, Any]  # from each of Flax's layers to its binary class
 
 _KERNEL_NAME = re.compile(r".*(kernel|weight).*|w|w_.*|.*_w|lora_[ab]", re.IGNORECASE)
+_FACTORY_EXAMPLE = (
+    "Pass a function that returns a dict with a `kernel_quantizer`, an `input_quantizer` or both, such as "
+    "`lambda path, layer: {'input_quantizer': ste_sign}`."
+)
 
 
 def form_of(layer: object, forms: Forms) -> Any:
@@ -31,21 +39,31 @@ def is_real_kernel(name: str, ndim: int) -> bool:
     return ndim > 1 and name != BINARY_KERNEL and _KERNEL_NAME.fullmatch(name) is not None
 
 
+def _checked(quantizers: Any) -> dict[str, Any]:
+    if not isinstance(quantizers, Mapping) or quantizers.keys() - {"kernel_quantizer", "input_quantizer"}:
+        raise TypeError(f"`quantizers` returned {quantizers!r}. {_FACTORY_EXAMPLE}")
+    for name, quantizer in quantizers.items():
+        check_quantizer(name, quantizer)
+    return dict(quantizers)
+
+
 def choose(
     layers: dict[str, Any],
     forms: Forms,
     where: Selector | None,
     real_inputs: Selector | None,
+    quantizers: Factory | None,
     kernel_quantizer: Quantizer | None,
     input_quantizer: Quantizer | None,
     pad_value: float,
 ) -> Plan:
-    """`layers` are the modules that hold a real kernel."""
+    """The layers to convert, among `layers`, which are the modules that hold a real kernel."""
     for name, selector in (("where", where), ("real_inputs", real_inputs)):
         if not (selector is None or callable(selector)):
             raise TypeError(f"`{name}` must be a function, such as `lambda path, layer: path != 'head'`.")
-    check_quantizer("kernel_quantizer", kernel_quantizer)
-    check_quantizer("input_quantizer", input_quantizer)
+    defaults = _checked(dict(kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer))
+    if not (quantizers is None or callable(quantizers)):
+        raise TypeError(f"`quantizers` is {quantizers!r}. {_FACTORY_EXAMPLE}")
     check_pad_value(pad_value)
     plan, left = {}, {}
     for path, layer in layers.items():
@@ -56,8 +74,8 @@ def choose(
             if where is not None and not where(path, layer):
                 continue
             if form and is_plain(layer, form._flax_layer):
-                inputs = None if real_inputs is not None and real_inputs(path, layer) else input_quantizer
-                plan[path] = dict[str, Any](kernel_quantizer=kernel_quantizer, input_quantizer=inputs, keep_dtype=True)
+                is_real = real_inputs is not None and real_inputs(path, layer)
+                plan[path] = {"input_quantizer": None} if is_real else {}
                 plan[path] |= {"pad_value": pad_value} if hasattr(form, "pad_value") else {}
                 continue
             if form and not is_einsum:
@@ -67,6 +85,9 @@ def choose(
         known = [path for path in layers if path not in left]
         unknown = f" It cannot convert {left}." if left else ""
         raise ValueError(f"`binarize` has nothing to convert. `where` can choose among {known}.{unknown}")
+    for path, options in plan.items():
+        own = _checked(quantizers(path, layers[path])) if quantizers else {}
+        plan[path] = defaults | own | options | {"keep_dtype": True}
     if left:
         warnings.warn(
             f"`binarize` cannot convert {left}, so their kernels stay real. Rewrite them with `binary_dot` or a "
@@ -74,3 +95,18 @@ def choose(
             stacklevel=3,
         )
     return plan
+
+
+def takes_signs(plan: Plan) -> bool:
+    """Whether any planned layer may take the sign of what the model computes. A lone layer has nothing before it."""
+    quantizers = filter(None, (options["input_quantizer"] for path, options in plan.items() if path))
+    return any(encoding is None or encoding.levels == "sign" for encoding in map(encoding_of, quantizers))
+
+
+def refuse_constant_signs(network: Network, arrays: Arrays, sample: Call, plan: Plan) -> None:
+    if found := [path for path in constant_signs.find(network, arrays, sample) if path in plan]:
+        raise ValueError(
+            f"The inputs of {found} are never negative, as after a ReLU, so their signs would all be +1. Take that "
+            "activation out of the model or use `RPReLU`, keep these inputs real with `real_inputs`, or pass "
+            "`ste_heaviside` or `dorefa` as their `input_quantizer`."
+        )

@@ -12,17 +12,20 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from bamsprod_optax._kernels.operations import Dot, Operation
+from bamsprod_optax._kernels.operations import Operation
 from bamsprod_optax._kernels.product import Product, multiply
-from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple
-from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS
+from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple, spread
+from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS, ZEROS_AND_ONES
+from bamsprod_optax._model.inputs import quantize_input
 from bamsprod_optax._quant import groups, packed
-from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Quantizer, check_quantizer, encoding_of, factor
+from bamsprod_optax._quant.encoding import SIGN, Quantizer, check_quantizer, encoding_of, factor
 from bamsprod_optax._quant.packed import PackedArray
 from bamsprod_optax._quant.quantizers import ste_sign
 
 Kernel = jax.Array | PackedArray
 Promote = Callable[..., Any]  # from several arrays, or `None`s, to the same in the dtype of the computation
+
+_BIT_LABELS: dict[str | None, str] = {"sign": SIGNS, "uint1": ZEROS_AND_ONES}
 
 
 def check_pad_value(pad_value: object) -> None:
@@ -61,18 +64,6 @@ def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geomet
     return dataclasses.replace(kernel, words=checkpoint_name(kernel.words, KERNEL), scale=within), after
 
 
-def _spread(values: jax.Array, places: Axes, like: jax.Array) -> jax.Array:
-    """Puts the axes of `values` at `places`, which rise, among those of `like`."""
-    return lax.expand_dims(values.astype(like.dtype), [axis for axis in range(like.ndim) if axis not in places])
-
-
-def _token_scales(scale: jax.Array, dot: Dot, y: jax.Array) -> jax.Array:
-    """The result of a `dot_general` starts with the input's batch axes, and then its free ones."""
-    summed, batch = dot.contracted[0], dot.batch[0]
-    order = *batch, *(axis for axis in range(scale.ndim) if axis not in (*batch, *summed))
-    return _spread(scale.transpose(*order, *summed).squeeze(range(len(order), scale.ndim)), tuple(range(len(order))), y)
-
-
 def forward(
     geometry: Geometry,
     x: jax.Array,
@@ -89,16 +80,11 @@ def forward(
     x, is_packed = jnp.asarray(x), isinstance(kernel, PackedArray)
     declared = kernel._layout.declared if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer) is not None
     inputs = encoding_of(input_quantizer) if declared or is_packed else None
-    # A scale that differs along the sum, or that the border lacks, cannot be applied after it.
-    dot = geometry.as_dot(x, kernel.shape) if encoding_of(input_quantizer) == INT8 else None
-    shared = inputs is not None and (inputs.scale is None or (inputs.scale == "tensor" and not geometry.pad_value))
-    whole = shared or (inputs is not None and dot is not None)
     weights = kernel.encoding if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer)
     grouped = weights is not None and weights.scale == "group"
     options = {name: value for name, value in options.items() if value is not None or name == "precision"}
 
     stand_in = jnp.zeros((1,) * kernel.ndim, kernel.dtype)  # `promote` takes only arrays.
-    float_dtype = jnp.result_type(x, float)
 
     def flax_dtype(*arrays: jax.Array | None) -> np.dtype:
         x, kernel, bias = jax.eval_shape(promote, *arrays)
@@ -106,14 +92,7 @@ def forward(
         return jnp.result_type(product, product if bias is None else bias)
 
     kept = flax_dtype(x, stand_in, bias) if keep_dtype else None
-    input_scale = None
-    if whole:
-        x, input_scale = factor(input_quantizer, x, dot.contracted[0] if dot else tuple(range(x.ndim - 1)))
-        x = x.astype(float_dtype)
-    elif dot:
-        x = jnp.multiply(*factor(input_quantizer, x, dot.contracted[0])).astype(float_dtype)  # type: ignore[arg-type]
-    elif input_quantizer is not None:
-        x = input_quantizer(x)
+    x, input_levels, rescale = quantize_input(input_quantizer, x, geometry, kernel.shape, inputs is not None)
     if is_packed and not declared and kept is None:  # Its sums are now exact, but its dtype stays that of training.
         kept = flax_dtype(x, stand_in, None)
 
@@ -123,7 +102,7 @@ def forward(
             raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
         levels = (packed.values_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
     operand = stand_in if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
-    if inputs is None or whole:
+    if inputs is None or input_levels:
         x, operand, _ = promote(x, operand, None)
     else:
         x, operand = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
@@ -132,26 +111,21 @@ def forward(
     products = []
 
     def multiply_by_kernel(operation: Operation, x: jax.Array) -> jax.Array:
-        products.append(
-            Product(operation, tuple(options.items()), inputs.levels if inputs and whole else None, grouped)
-        )
-        if products[0].input_levels == "sign" and not products[0].is_custom:
-            x = checkpoint_name(x, SIGNS)
-        return multiply(products[0], x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
+        products.append(product := Product(operation, tuple(options.items()), input_levels, grouped))
+        if input_levels in _BIT_LABELS and not product.is_custom:
+            x = checkpoint_name(x, _BIT_LABELS[input_levels])
+        return multiply(product, x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
 
     y, places = geometry.sums(x, kernel.shape, multiply_by_kernel)
     if products[0].is_whole and inputs == SIGN and declared and geometry.mask is None:
         y = checkpoint_name(y, SIGN_SUMS)
     order = np.argsort(places).tolist()
     if scale is not None:
-        y = y * _spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
-    if input_scale is not None and dot:
-        y = y * _token_scales(input_scale, dot, y)
-    elif input_scale is not None:
-        y = y * input_scale.reshape(()).astype(float_dtype).astype(y.dtype)  # Rounded as the quantizer's values are.
+        y = y * spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
+    y = rescale(y)
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
-        y = y + _spread(bias.reshape([sizes[index] for index in order]), places, y)
+        y = y + spread(bias.reshape([sizes[index] for index in order]), places, y)
     return y if kept is None else y.astype(kept)
 
 

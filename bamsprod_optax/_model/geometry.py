@@ -4,6 +4,7 @@ NNX and Linen name their layers' attributes alike, so these classes read either.
 """
 
 import abc
+import dataclasses
 import math
 import string
 from collections.abc import Callable, Sequence
@@ -25,6 +26,11 @@ def as_tuple(value: int | Sequence[int] | np.ndarray) -> tuple[int, ...]:
     return tuple(np.ravel(value).astype(int).tolist())
 
 
+def spread(values: jax.Array, places: Axes, like: jax.Array) -> jax.Array:
+    """Puts the axes of `values` at `places`, which rise, among those of `like`."""
+    return lax.expand_dims(values.astype(like.dtype), [axis for axis in range(like.ndim) if axis not in places])
+
+
 def users_product(layer: Any, name: str) -> operations.Operation | None:
     factory = getattr(layer, f"{name}_cls", None)
     product = factory() if factory else getattr(layer, name, None)
@@ -32,6 +38,8 @@ def users_product(layer: Any, name: str) -> operations.Operation | None:
 
 
 class Geometry(abc.ABC):
+    """The axes and settings of one layer's product."""
+
     kind: ClassVar[str]  # its name in a saved file
     as_matrix: ClassVar[bool] = True  # whether a user's quantizer is handed the kernel as (inputs, outputs)
     contracted: Axes  # the kernel's axes that are summed over
@@ -45,6 +53,10 @@ class Geometry(abc.ABC):
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
         """The product with a kernel of `shape`, if it is one `dot_general`."""
         return None
+
+    @abc.abstractmethod
+    def example_axes(self, x: jax.Array) -> Axes:
+        """The input's axes that make up one token or one image."""
 
     @abc.abstractmethod
     def sums(self, x: jax.Array, shape: Shape, multiply: Multiply) -> tuple[jax.Array, Axes]:
@@ -63,6 +75,9 @@ class Contraction(Geometry):
     def input_axes(self, ndim: int) -> Axes:
         """The input's axis for each of `contracted`."""
         return tuple(axis % ndim for _, axis in sorted(zip(*self.pairs[::-1], strict=True)))
+
+    def example_axes(self, x: jax.Array) -> Axes:
+        return self.input_axes(x.ndim)
 
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot:
         function = users_product(self.layer, "dot_general")
@@ -125,6 +140,10 @@ class Einsum(Geometry):
         _, kernel, output = self._letters(0)
         return tuple(shape[kernel.index(letter)] for letter in output if letter in kernel)
 
+    def example_axes(self, x: jax.Array) -> Axes:
+        ours, _, output = self._letters(x.ndim)
+        return tuple(axis for axis, letter in enumerate(ours) if letter not in output)
+
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
         ours, kernel, output = self._letters(x.ndim)
         summed = [letter for letter in kernel if letter not in output]
@@ -140,7 +159,9 @@ class Einsum(Geometry):
         return multiply(operation, x), tuple(output.index(letter) for letter in kernel if letter in output)
 
 
-class _Windowed(Geometry):
+class Windowed(Geometry):
+    """A convolution or a transposed one."""
+
     as_matrix = False
 
     def __init__(self, layer: Any):
@@ -170,6 +191,20 @@ class _Windowed(Geometry):
         pair = channels // self.groups, features
         return (*self.window, *(pair[::-1] if self.transpose_kernel else pair))
 
+    def example_axes(self, x: jax.Array) -> Axes:
+        return tuple(range(x.ndim))[-len(self.window) - 1 :]
+
+    def window_means(self, x: jax.Array) -> jax.Array:
+        """The mean of a one-channel image under each window, with zeros beyond its border."""
+        box = jnp.full((*self.window, 1, 1), 1 / math.prod(self.window), x.dtype)
+
+        def multiply(operation: operations.Operation, images: jax.Array) -> jax.Array:
+            if isinstance(operation, operations.Convolution):
+                operation = dataclasses.replace(operation, groups=1, pad_value=0.0, function=None)
+            return operation(images, box, precision=lax.Precision.HIGHEST)
+
+        return self.sums(x, box.shape, multiply)[0]
+
     @abc.abstractmethod
     def _convolve(self, images: jax.Array, multiply: Multiply) -> jax.Array: ...
 
@@ -181,7 +216,7 @@ class _Windowed(Geometry):
         return sums.reshape(*batch, *sums.shape[1:]), (x.ndim - 1,)
 
 
-class Conv(_Windowed):
+class Conv(Windowed):
     kind = "conv"
 
     def _convolve(self, images: jax.Array, multiply: Multiply) -> jax.Array:
@@ -203,7 +238,7 @@ class Conv(_Windowed):
         return multiply(operations.Convolution(*settings, users_product(self.layer, "conv_general_dilated")), images)
 
 
-class ConvTranspose(_Windowed):
+class ConvTranspose(Windowed):
     kind = "conv_transpose"
 
     def _convolve(self, images: jax.Array, multiply: Multiply) -> jax.Array:

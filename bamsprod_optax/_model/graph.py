@@ -1,4 +1,4 @@
-"""Reads and replays a jaxpr. All use of JAX's graph structures is here."""
+"""Traces, reads and replays jaxprs. No other module touches their attributes, which change between JAX releases."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,8 +13,10 @@ Jaxpr = Any  # JAX has merged its two classes for this, `Jaxpr` and `ClosedJaxpr
 Equation = core.JaxprEqn
 Atom = core.Var | core.Literal
 
-# Labels: a kernel as its own layer reads it, that layer's input if it is ±1, and its sums of signs.
-KERNEL, SIGNS, SIGN_SUMS = "bamsprod_kernel", "bamsprod_signs", "bamsprod_sign_sums"
+# Labels that a binary layer puts on values, by `checkpoint_name`.
+KERNEL = "bamsprod_kernel"  # its kernel, as it reads it
+SIGNS, ZEROS_AND_ONES = "bamsprod_signs", "bamsprod_zeros_and_ones"  # its input, if that is 1-bit
+SIGN_SUMS = "bamsprod_sign_sums"  # its sums of products of signs
 
 PRODUCTS = "dot_general", "conv_general_dilated"
 # These change where a value lives, or how it is labelled.
@@ -41,6 +43,8 @@ class Origin(NamedTuple):
 
 
 class Step(NamedTuple):
+    """An equation, with the origins of its operands."""
+
     equation: Equation
     operands: list[Origin]
     bodies: list[list["Step"]]  # of a call or a loop; a `cond` has one for each branch
@@ -50,8 +54,44 @@ class Step(NamedTuple):
         return self.equation.primitive.name
 
     @property
+    def params(self) -> dict[str, Any]:
+        return self.equation.params
+
+    @property
     def label(self) -> str | None:
         return self.equation.params["name"] if self.name == "name" else None
+
+
+def trace(function: Callable[..., Any], *arguments: Any) -> tuple[Jaxpr, Any]:
+    """The jaxpr of a call, and the shapes of its results."""
+    return jax.make_jaxpr(function, return_shape=True)(*arguments)
+
+
+def name(equation: Equation) -> str:
+    """The name of the equation's primitive."""
+    return equation.primitive.name
+
+
+def params(equation: Equation) -> dict[str, Any]:
+    return equation.params
+
+
+def inputs(equation_or_jaxpr: Any) -> list[Any]:
+    return equation_or_jaxpr.invars
+
+
+def outputs(equation_or_jaxpr: Any) -> list[Any]:
+    return equation_or_jaxpr.outvars
+
+
+def result(equation: Equation) -> Atom:
+    """The equation's first output."""
+    return equation.outvars[0]
+
+
+def is_platform_choice(equation: Equation) -> bool:
+    """Whether this is a `lax.platform_dependent`. Its last branch is the default."""
+    return bool(equation.params.get("branches_platforms"))
 
 
 def bodies_of(equation: Equation) -> list[Jaxpr]:
@@ -160,13 +200,20 @@ def scope(equation: Equation) -> str:
 
 
 def bind(equation: Equation, operands: Sequence[Any]) -> list[Any]:
+    """Evaluates an equation on `operands`."""
     params: Any = equation.primitive.get_bind_params(equation.params)
     functions, params = params if isinstance(params, tuple) else ((), params)  # Older releases return both.
     with equation.ctx.manager:
         return jax.tree.leaves(equation.primitive.bind(*functions, *operands, **params))
 
 
+def bind_with(equation: Equation, operands: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Evaluates an equation that has no body, with other parameters and outside its original mesh."""
+    return jax.tree.leaves(equation.primitive.bind(*operands, **params))
+
+
 def needed_for(jaxpr: Jaxpr, wanted: Sequence[Atom]) -> list[Equation]:
+    """The equations on which `wanted` depend, in order."""
     needed, equations = set(map(id, wanted)), []
     for equation in reversed(jaxpr.eqns):
         if needed.intersection(map(id, equation.outvars)):

@@ -1,6 +1,7 @@
 """One view of an NNX or a Linen model: flat arrays by name, its layers, and a pure forward pass."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.geometry import Geometry
 from bamsprod_optax._optim.masks import leaf_names
 from bamsprod_optax._quant.activations import SoftStartModule
-from bamsprod_optax._quant.encoding import SIGN, Axes, Quantizer, SignModule, encoding_of
+from bamsprod_optax._quant.encoding import SIGN, Axes, PureModule, Quantizer, SignModule, encoding_of, is_module
 from bamsprod_optax._quant.packed import Shape, is_packed
 from bamsprod_optax._quant.quantizers import ste_sign
 
@@ -22,6 +23,8 @@ Arrays = dict[str, Any]  # by name, such as `block/conv/binary_kernel`; each an 
 Settings = dict[str, Any]
 # From a binary layer's path, the layer, and its input, kernel and output, to what the layer then returns.
 Observer = Callable[[str, Any, jax.Array, jax.Array, jax.Array], jax.Array]
+# From a quantizer module to a function of its variables and a kernel, and the names of those variables.
+ModuleSplitter = Callable[[Any], tuple[Callable[[list[Any], jax.Array], jax.Array], tuple[str, ...]]]
 
 _INPUT = "<input>"
 
@@ -52,7 +55,7 @@ class Kernel(NamedTuple):
     contracted: Axes
     as_matrix: bool
     quantizer: Quantizer | None
-    is_module: bool  # The quantizer is a module with variables of its own, so it is not kept.
+    variables: tuple[str, ...]  # the names of the quantizer's own arrays, if it is a `PureModule`
 
 
 class Layer(NamedTuple):
@@ -69,13 +72,16 @@ def norm_layer(norm: Any) -> Layer:
     return Layer(settings, normalizes_last_axis=norm.axis == -1, dtype=norm.dtype)
 
 
-def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape) -> Layer:
+def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape, as_function: ModuleSplitter) -> Layer:
     quantizer, inputs = layer.kernel_quantizer, encoding_of(layer.input_quantizer)
     if isinstance(quantizer, SignModule) and not quantizer.shifted:
         quantizer = ste_sign  # The same at inference, and it holds no variables.
     if isinstance(quantizer, SoftStartModule):
         quantizer = quantizer.quantizer
-    encoding, is_module = encoding_of(quantizer), hasattr(quantizer, "sow")
+    encoding, variables = encoding_of(quantizer), tuple[str, ...]()
+    if is_module(quantizer):
+        apply, variables = as_function(quantizer)
+        quantizer = PureModule(apply, encoding)
     settings = geometry.settings() | {
         "inputs": "signs" if inputs == SIGN else "real" if layer.input_quantizer is None else "custom",
         "input_encoding": inputs and [inputs.levels, inputs.scale],
@@ -83,8 +89,7 @@ def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape) -> Lay
     }
     if quantizer is None:
         settings["kernel"] = "real"
-    kernel = Kernel(name, shape, geometry.contracted, geometry.as_matrix, None if is_module else quantizer, is_module)
-    return Layer(settings, kernel)
+    return Layer(settings, Kernel(name, shape, geometry.contracted, geometry.as_matrix, quantizer, variables))
 
 
 class Trace(NamedTuple):
@@ -144,6 +149,19 @@ class Network(abc.ABC):
         paths = (owner(name) for name in self.shapes if name in self.statistics and name == join(owner(name), "mean"))
         return [path for path in paths if join(path, "var") in self.statistics]
 
+    def guess_call(self, arrays: Arrays) -> Call | None:
+        """One input on which the model traces, among the shapes that its kernels suggest. For lack of a sample."""
+        shapes = [like.shape for like in self.shapes.values() if like.ndim > 1]
+        widths = sorted({size for shape in shapes for size in (shape[0], shape[-2])})[:8]
+        images = [(side, side) for side in (32, 28, 8, 16, 64, 224)]
+        guesses = [((2, *middle, width), jnp.float32) for middle in ((), (8,), *images) for width in widths]
+        for shape, dtype in (*guesses, ((2, 8), jnp.int32)):
+            call = Call.of([jax.ShapeDtypeStruct(shape, dtype)], {})
+            with contextlib.suppress(Exception):  # The model's own code may refuse a shape in any way.
+                jax.eval_shape(lambda arrays, call: Call.of(self.apply(arrays, call)[:1], {}).arrays, arrays, call)
+                return call
+        return None
+
     def trace(self, arrays: Arrays, call: Call, restore: Callable[[Arrays], Arrays] = dict) -> Trace:
         """`restore` makes the model's arrays from `arrays`, inside the graph."""
         given = self._zero_streams() | arrays | {f"{_INPUT}{index}": x for index, x in enumerate(call.arrays)}
@@ -156,11 +174,11 @@ class Network(abc.ABC):
             names.extend(name for name, value in state.items() for _ in jax.tree.leaves(value))
             return outputs, jax.tree.leaves(list(state.values()))
 
-        jaxpr, (result, _) = jax.make_jaxpr(run, return_shape=True)(given)
+        jaxpr, (result, _) = graph.trace(run, given)
         leaves = [(name, leaf) for name in sorted(given) for leaf in jax.tree.leaves(given[name])]
         origins = [
             graph.Origin(frozenset([name]), name, tuple(range(graph.rank(variable))))
-            for (name, _), variable in zip(leaves, jaxpr.invars, strict=True)
+            for (name, _), variable in zip(leaves, graph.inputs(jaxpr), strict=True)
         ]
         steps, results = graph.analyse(jaxpr, origins)
         count = len(results) - len(names)

@@ -1,5 +1,6 @@
 """Which of a model's kernels can be packed. Packing the model is then a change of leaves."""
 
+import dataclasses
 import itertools
 import warnings
 
@@ -11,20 +12,10 @@ from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Kernel, Network, Trace
 from bamsprod_optax._quant.activations import HARDNESS
-from bamsprod_optax._quant.encoding import SIGN, Axes, Encoding, encoding_of
+from bamsprod_optax._quant.encoding import SIGN, Axes, Encoding, PureModule, encoding_of
 from bamsprod_optax._quant.packed import PackedArray, Shape, is_packed, pack_kernel
 
 Plan = dict[str, tuple[Kernel, Axes]]  # by name, each kernel to pack and its stacked axes
-
-
-def quantized_kernels(network: Network) -> dict[str, Kernel]:
-    for path, kernel in network.kernels.items():
-        if kernel.is_module:
-            raise TypeError(
-                f"The kernel quantizer of {path!r} is a module with its own variables, which cannot be packed. "
-                "Use a function such as `ste_sign`."
-            )
-    return {kernel.name: kernel for kernel in network.kernels.values() if kernel.quantizer is not None}
 
 
 def _uses(trace: Trace) -> tuple[dict[str, Axes | None], set[str | None]]:
@@ -59,7 +50,7 @@ def _stacked_axes(kernel: Kernel, shape: Shape, kept: Axes | None) -> Axes:
 
 def plan(network: Network, arrays: Arrays, sample: Call | None, quiet: bool = False) -> Plan:
     """With a sample, a kernel that other code reads stays as it is."""
-    kernels = quantized_kernels(network)
+    kernels = {kernel.name: kernel for kernel in network.kernels.values() if kernel.quantizer is not None}
     latent = [name for name in kernels if not is_packed(arrays[name])]
     axes, others = _uses(network.trace(arrays, sample)) if sample and latent else ({}, set())
     if (shared := [name for name in latent if name in others]) and not quiet:
@@ -74,11 +65,15 @@ def plan(network: Network, arrays: Arrays, sample: Call | None, quiet: bool = Fa
     }
 
 
-def pack_one(array: object, kernel: Kernel, stacked: Axes, assume: Encoding | None = None) -> PackedArray:
+def pack_one(arrays: Arrays, kernel: Kernel, stacked: Axes, assume: Encoding | None = None) -> PackedArray:
+    """Packs the array of `kernel`. See `pack_kernel` for `assume`."""
+    array, quantizer = arrays[kernel.name], kernel.quantizer
     if isinstance(array, PackedArray):
         return array
-    assert kernel.quantizer is not None
-    return pack_kernel(array, kernel.quantizer, kernel.contracted, kernel.as_matrix, stacked, repr(kernel.name), assume)
+    assert quantizer is not None
+    if isinstance(quantizer, PureModule):
+        quantizer = dataclasses.replace(quantizer, variables=[arrays[name] for name in kernel.variables])
+    return pack_kernel(array, quantizer, kernel.contracted, kernel.as_matrix, stacked, repr(kernel.name), assume)
 
 
 def pack(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
@@ -89,6 +84,6 @@ def pack(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
         known = HARDNESS in name and not isinstance(hardness, jax.core.Tracer | jax.ShapeDtypeStruct)
         if known and (least := np.min(hardness)) < 1:
             raise ValueError(f"{name!r} is {least:.3g}, so its kernel is still soft. Train on at a hardness of 1.")
-    packed = {name: pack_one(arrays[name], *chosen[name]) for name in chosen}
+    packed = {name: pack_one(arrays, *chosen[name]) for name in chosen}
     copies = jax.tree.map(lambda x: x if isinstance(x, jax.ShapeDtypeStruct) else jnp.array(x), arrays | packed)
     return {name: copies[name] for name in arrays}

@@ -17,6 +17,11 @@ Quantizer = Callable[[jax.Array], jax.Array]
 Axes = tuple[int, ...]
 Function = TypeVar("Function", bound=Callable[..., jax.Array])
 
+# The highest level of each unsigned encoding. Its values are the levels divided by that.
+UNSIGNED: dict[str | None, int] = {f"uint{bits}": 2**bits - 1 for bits in range(1, 5)}
+_FOR_KERNELS = {(levels, scale) for levels in ("sign", "ternary") for scale in (None, "tensor", "output", "group")}
+_FOR_INPUTS = {("int8", "token"), ("sign", "window"), *((levels, None) for levels in UNSIGNED)}
+
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
@@ -26,10 +31,12 @@ class Encoding:
     raise an error, or become NaN under `jit`.
 
     Attributes:
-        levels: `"sign"` for -1 and 1, `"ternary"` for -1, 0 and 1, or `"int8"` for the integers from -127 to 127.
+        levels: `"sign"` for -1 and 1, or `"ternary"` for -1, 0 and 1. A layer's inputs may also be `"int8"`, the
+            integers from -127 to 127, or `"uint1"` to `"uint4"`, which are 2 to 16 evenly spaced values from 0 to 1.
         scale: What the levels are multiplied by: nothing, one number for the `"tensor"`, one for each `"output"`,
-            which is the last axis, or one for each `"group"` of an output's inputs. `"int8"` is for a layer's inputs,
-            and goes with `"token"`: each vector along the last axis has the scale `max(|values|) / 127`.
+            which is the last axis, or one for each `"group"` of an output's inputs. `"int8"` goes with `"token"`: each
+            vector along the last axis has the scale `max(|values|) / 127`. Signs of inputs may have `"window"`: each
+            such vector has a scale, and a convolution averages those under its window, as XNOR-Net does.
         group_size: The inputs in a group.
 
     Examples:
@@ -40,24 +47,22 @@ class Encoding:
         [1.5]
     """
 
-    levels: Literal["sign", "ternary", "int8"]
-    scale: Literal["tensor", "output", "group", "token"] | None = None
+    levels: Literal["sign", "ternary", "int8", "uint1", "uint2", "uint3", "uint4"]
+    scale: Literal["tensor", "output", "group", "token", "window"] | None = None
     group_size: int | None = None
 
     def __post_init__(self) -> None:
-        is_bits = self.levels in ("sign", "ternary") and self.scale in (None, "tensor", "output", "group")
-        if not (is_bits or (self.levels, self.scale) == ("int8", "token")) or (
-            self.group_size and self.scale != "group"
-        ):
+        if (self.levels, self.scale) not in _FOR_KERNELS | _FOR_INPUTS or (self.group_size and self.scale != "group"):
             raise ValueError(
                 f"{self} is unknown. `levels` is 'sign' or 'ternary', with the `scale` 'tensor', 'output', None, or "
-                "'group' and a `group_size`. Or it is 'int8', with the `scale` 'token'."
+                "'group' and a `group_size`. For inputs there are also 'sign' with 'window', 'int8' with 'token', and "
+                "'uint1' to 'uint4' with None."
             )
         if self.scale == "group":
             groups.check_size(self.group_size)
 
 
-SIGN, INT8 = Encoding("sign"), Encoding("int8", "token")
+SIGN, INT8, WINDOW = Encoding("sign"), Encoding("int8", "token"), Encoding("sign", "window")
 
 
 class Factors(NamedTuple):
@@ -84,6 +89,19 @@ def with_gradient(x: jax.Array, value: jax.Array, slope: ArrayLike) -> jax.Array
 def _with_gradient_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     x, value, slope = primals
     return with_gradient(x, value, slope), tangents[0] * jnp.asarray(slope, x.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PureModule:
+    """A Flax quantizer module as a function of its variables, so that packing can run it outside its model."""
+
+    apply: Callable[[list[Any], jax.Array], jax.Array] = dataclasses.field(metadata={"static": True}, repr=False)
+    encoding: Encoding | None = dataclasses.field(metadata={"static": True})
+    variables: list[Any] = dataclasses.field(default_factory=list, repr=False)
+
+    def __call__(self, w: jax.Array) -> jax.Array:
+        return self.apply(self.variables, w)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +133,9 @@ def _unbind(quantizer: Any) -> tuple[Any, dict[str, Any]]:
 def check_quantizer(name: str, quantizer: object) -> None:
     if isinstance(quantizer, type) or not (quantizer is None or callable(quantizer)):
         raise TypeError(f"`{name}` is {quantizer!r}. Pass a function such as `ste_sign`, a module, or None.")
-    if name != "input_quantizer" and encoding_of(quantizer) == INT8:
-        raise TypeError(f"`{name}` gives 8 bits, which are for an `input_quantizer`. Pass `ternary` or a sign.")
+    encoding = encoding_of(quantizer)
+    if name != "input_quantizer" and encoding and (encoding.levels, encoding.scale) in _FOR_INPUTS:
+        raise TypeError(f"`{name}` gives {encoding}, which is for an `input_quantizer`. Pass `ternary` or a sign.")
 
 
 def declares(encoding: Encoding, factors: Callable[..., Factors] | None = None) -> Callable[[Function], Function]:
@@ -138,15 +157,37 @@ def _unwrapped_attribute(function: object, name: str) -> Any:
     return None if value is getattr(getattr(function, "__wrapped__", None), name, None) else value
 
 
+def unsigned_levels(bits: int) -> Any:
+    if f"uint{bits}" not in UNSIGNED:
+        raise ValueError(f"`bits` is {bits!r}. Pass an int from 1 to 4. For 8 bits, use `int8_per_token`.")
+    return f"uint{bits}"
+
+
+def is_module(quantizer: object) -> bool:
+    """Whether `quantizer` is an NNX or a Linen module."""
+    return hasattr(quantizer, "sow")
+
+
+def is_built_in_function(quantizer: Quantizer | None) -> bool:
+    return _unwrapped_attribute(_unbind(quantizer)[0], "_factors") is not None
+
+
 def encoding_of(quantizer: Quantizer | None) -> Encoding | None:
-    """The encoding that a quantizer declares, given its `per_channel` and `group_size` keywords."""
+    """The encoding that a quantizer declares, given its `per_channel`, `group_size` and `bits` keywords."""
     function, options = _unbind(quantizer)
     encoding = _unwrapped_attribute(function, "encoding")
     if not isinstance(encoding, Encoding):
         return None
+    if encoding.levels in UNSIGNED and "bits" in options:
+        return Encoding(unsigned_levels(options["bits"]))
     if encoding.scale == "tensor" and options.get("group_size") is not None:
         return Encoding(encoding.levels, "group", options["group_size"])
     return Encoding(encoding.levels, "output") if encoding.scale and options.get("per_channel") else encoding
+
+
+def unsigned_scale(highest: int, like: jax.Array) -> jax.Array | None:
+    """The step between unsigned levels, with as many axes as `like`."""
+    return None if highest == 1 else jnp.full((1,) * like.ndim, 1 / highest, jnp.promote_types(like.dtype, jnp.float32))
 
 
 def split_values(values: jax.Array, x: jax.Array, encoding: Encoding, axes: Axes) -> Factors:
@@ -165,6 +206,10 @@ def split_values(values: jax.Array, x: jax.Array, encoding: Encoding, axes: Axes
             return groups.repeat(groups.reduce(jnp.max, array, axes, encoding.group_size), axes, array)
         return array.max(None if encoding.scale == "tensor" else axes, keepdims=True, initial=-np.inf)
 
+    if highest := UNSIGNED.get(encoding.levels):
+        levels = jnp.clip(jnp.round(values * highest), 0, highest)
+        levels = jnp.where(jnp.abs(levels / highest - values) <= tolerance, levels, np.nan)
+        return Factors(with_gradient(values, levels, highest), unsigned_scale(highest, values))
     if encoding.scale:
         top, tolerance = largest(magnitude), largest(tolerance)
         least = -largest(-jnp.where(magnitude > top / 2, magnitude, top))
@@ -178,17 +223,21 @@ def split_values(values: jax.Array, x: jax.Array, encoding: Encoding, axes: Axes
     return Factors(with_gradient(values, jnp.where(fits, levels, np.nan), 1 / unit), scale)
 
 
-def _outputs_last(quantizer: Quantizer, w: jax.Array, axes: Axes, as_matrix: bool) -> jax.Array:
-    """Applies a user's kernel quantizer, which expects the outputs on the last axis."""
-    leading = tuple(range(len(axes)))
-    moved = jnp.moveaxis(w, axes, leading)
+def outputs_last(w: jax.Array, axes: Axes, as_matrix: bool) -> jax.Array:
+    """A kernel that is summed over `axes`, as a quantizer is given it."""
+    moved = jnp.moveaxis(w, axes, range(len(axes)))
     matrix = math.prod(moved.shape[: len(axes)]), math.prod(moved.shape[len(axes) :])
-    values = quantizer(moved.reshape(matrix) if as_matrix else moved)
-    return jnp.moveaxis(values.reshape(moved.shape), leading, axes)
+    return moved.reshape(matrix) if as_matrix else moved
 
 
-def _tokens_last(quantizer: Quantizer, x: jax.Array, axes: Axes) -> jax.Array:
-    """Applies a user's 8-bit quantizer, which expects each token's features on the last axis."""
+def _quantize_kernel(quantizer: Quantizer, w: jax.Array, axes: Axes, as_matrix: bool) -> jax.Array:
+    """Applies a user's kernel quantizer, which expects the outputs on the last axis."""
+    shape = [w.shape[axis] for axis in (*axes, *(axis for axis in range(w.ndim) if axis not in axes))]
+    return jnp.moveaxis(quantizer(outputs_last(w, axes, as_matrix)).reshape(shape), range(len(axes)), axes)
+
+
+def _quantize_tokens(quantizer: Quantizer, x: jax.Array, axes: Axes) -> jax.Array:
+    """Applies a user's input quantizer, which expects each token's features on the last axis."""
     last = tuple(range(-len(axes), 0))
     moved = jnp.moveaxis(x, axes, last)
     values = quantizer(moved.reshape(*moved.shape[: last[0]], math.prod(moved.shape[last[0] :])))
@@ -205,7 +254,8 @@ def factor(quantizer: Quantizer | None, x: jax.Array, axes: Axes, as_matrix: boo
     (function, options), encoding = _unbind(quantizer), encoding_of(quantizer)
     if factors := _unwrapped_attribute(function, "_factors"):
         return factors(x, axes, **options)
-    values = _tokens_last(quantizer, x, axes) if encoding == INT8 else _outputs_last(quantizer, x, axes, as_matrix)
+    by_token = encoding in (INT8, WINDOW)
+    values = _quantize_tokens(quantizer, x, axes) if by_token else _quantize_kernel(quantizer, x, axes, as_matrix)
     # A user's subclass of a sign module may return anything.
     is_built_in = isinstance(function, SignModule) and type(function).__call__.__module__.startswith("bamsprod_optax.")
     if encoding is None or is_built_in:

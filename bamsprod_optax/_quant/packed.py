@@ -1,7 +1,6 @@
 """`PackedArray`, which stores a quantized kernel as bits."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -12,7 +11,16 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from bamsprod_optax._quant import bits, groups, sharding
-from bamsprod_optax._quant.encoding import Axes, Encoding, Quantizer, check_quantizer, encoding_of, factor, split_values
+from bamsprod_optax._quant.encoding import (
+    Axes,
+    Encoding,
+    PureModule,
+    Quantizer,
+    check_quantizer,
+    encoding_of,
+    factor,
+    split_values,
+)
 from bamsprod_optax._quant.quantizers import ste_sign
 
 Shape = tuple[int, ...]
@@ -225,7 +233,7 @@ def values_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
 
 
 def _pack_one(
-    layout: Layout, quantizer: Quantizer, as_matrix: bool, kernel: jax.Array
+    layout: Layout, as_matrix: bool, kernel: jax.Array, quantizer: Quantizer
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None, jax.Array]:
     """Returns a kernel's two bit planes, its scale, and flags for NaN weights, unpackable values and zero levels."""
     levels, scale = factor(quantizer, kernel, layout.contracted, as_matrix)
@@ -255,19 +263,30 @@ def pack_kernel(
     assume: Encoding | None = None,
 ) -> PackedArray:
     """Packs an array or a `ShapeDtypeStruct`. `assume` is the encoding if none is declared and there are no values."""
-    encoding, abstract = encoding_of(quantizer), isinstance(kernel, jax.ShapeDtypeStruct)
+    encoding, module = encoding_of(quantizer), quantizer if isinstance(quantizer, PureModule) else None
+    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((kernel, module)))
     shape = tuple(size for axis, size in enumerate(kernel.shape) if axis not in stacked)
     leading = tuple(range(len(stacked)))
     dtype = jax.dtypes.canonicalize_dtype(kernel.dtype)
     layout = Layout(shape, contracted, dtype, encoding is not None, () if stacked == leading else stacked)
-    pack = vmap_axes(functools.partial(_pack_one, layout, quantizer, as_matrix), stacked, leading)
+
+    def as_stack(x: jax.Array) -> jax.Array:
+        """With the stack's axes first. A variable that lacks them is shared by the stack's layers."""
+        sizes = tuple(kernel.shape[axis] for axis in stacked)
+        if all(x.shape[axis : axis + 1] == (size,) for axis, size in zip(stacked, sizes, strict=True)):
+            return jnp.moveaxis(x, stacked, leading)
+        return x if x.shape[: len(sizes)] == sizes else jax.lax.broadcast(x, sizes)
+
+    def pack(kernel: jax.Array, module: PureModule | None) -> Any:
+        one = vmap_axes(lambda w, module: _pack_one(layout, as_matrix, w, module or quantizer), leading, leading)
+        return one(*jax.tree.map(as_stack, (kernel, module)))
 
     @jax.jit
-    def run(kernel: jax.Array) -> tuple[Any, jax.Array]:
-        *parts, flags = sharding.with_auto_axes(pack, kernel, result=sharding.replicated)
+    def run(kernel: jax.Array, module: PureModule | None) -> tuple[Any, jax.Array]:
+        *parts, flags = sharding.with_auto_axes(pack, kernel, module, result=sharding.replicated)
         return jax.tree.map(lambda part: jnp.moveaxis(part, leading, stacked), parts), flags.any(leading)
 
-    parts, flags = jax.eval_shape(run, kernel) if abstract else run(kernel)
+    parts, flags = jax.eval_shape(run, kernel, module) if abstract else run(kernel, module)
     if not (abstract or isinstance(flags, jax.core.Tracer)):
         diverged, unpackable, has_zeros = flags.tolist()
         if diverged:

@@ -15,12 +15,12 @@ from bamsprod_optax._quant.encoding import INT8, SIGN, Axes, Encoding, Factors, 
 SIGN_INPUT = "bamsprod_sign_input"
 
 
-def _as_float(x: ArrayLike) -> jax.Array:
+def as_float(x: ArrayLike) -> jax.Array:
     x = jnp.asarray(x)
     return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
 
 
-def _widen(x: jax.Array) -> jax.Array:
+def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
 
 
@@ -31,8 +31,8 @@ def plus_minus(x: jax.Array, positive: jax.Array) -> jax.Array:
 
 
 def _sign(x: ArrayLike, slope: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    named = checkpoint_name(_as_float(x), SIGN_INPUT)
-    return with_gradient(named, plus_minus(named, named >= 0), slope(_widen(named)))
+    named = checkpoint_name(as_float(x), SIGN_INPUT)
+    return with_gradient(named, plus_minus(named, named >= 0), slope(widen(named)))
 
 
 @declares(SIGN)
@@ -102,8 +102,8 @@ def stochastic_sign(x: ArrayLike, key: jax.Array) -> jax.Array:
         >>> print(stochastic_sign(jnp.array([-1.0, 1.0]), jax.random.key(0)))
         [-1.  1.]
     """
-    x = _as_float(x)
-    wide = _widen(x)
+    x = as_float(x)
+    wide = widen(x)
     noise = jax.random.uniform(key, x.shape, wide.dtype, -1, 1)
     return with_gradient(x, plus_minus(x, wide > noise), jnp.abs(x) <= 1)
 
@@ -119,18 +119,18 @@ def _mean_magnitude(w: jax.Array, axes: Axes, per_channel: bool, group_size: int
 
 
 def _scaled_sign_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_size: int | None = None) -> Factors:
-    return Factors(ste_sign(w), _mean_magnitude(_as_float(w), axes, per_channel, group_size))
+    return Factors(ste_sign(w), _mean_magnitude(as_float(w), axes, per_channel, group_size))
 
 
 def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_size: int | None = None) -> Factors:
-    wide = _widen(_as_float(w))
+    wide = widen(as_float(w))
     scale = _mean_magnitude(wide, axes, per_channel, group_size) + 1e-5
     ratio = wide / (groups.repeat(scale, axes, wide) if group_size else scale)
     return Factors(with_gradient(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
 
 
 def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool, group_size: int | None) -> jax.Array:
-    w = _as_float(w)
+    w = as_float(w)
     axes = tuple(range(w.ndim - (w.ndim > 1)))  # A vector is one output's weights.
     levels, scale = factors(w, axes, per_channel, group_size)
     assert scale is not None
@@ -170,7 +170,7 @@ def ternary(w: ArrayLike, per_channel: bool = False, group_size: int | None = No
 
 
 def _int8_factors(x: jax.Array, axes: Axes) -> Factors:
-    wide = _widen(_as_float(x))
+    wide = widen(as_float(x))
     top = jnp.abs(jax.lax.stop_gradient(wide)).max(axes, keepdims=True, initial=1e-5)
     ratio = wide * (127 / top)
     return Factors(with_gradient(ratio, jnp.round(ratio), 1.0), top / 127)
@@ -186,6 +186,6 @@ def int8_per_token(x: ArrayLike) -> jax.Array:
         >>> print(int8_per_token(jnp.array([0.3, -1.6, 127.0])))
         [  0.  -2. 127.]
     """
-    x = _as_float(x)
+    x = as_float(x)
     levels, scale = _int8_factors(x, tuple(range(x.ndim))[-1:])
     return (levels * scale).astype(x.dtype)  # type: ignore[operator]

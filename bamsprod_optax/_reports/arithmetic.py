@@ -14,8 +14,8 @@ Counts = Counter[tuple[str, bool]]  # by layer, and whether both operands are bi
 
 
 def _multiply_adds(step: graph.Step) -> int:
-    params, kernel = step.equation.params, graph.shape(step.equation.invars[1])
-    outputs = math.prod(graph.shape(step.equation.outvars[0]))
+    params, kernel = step.params, graph.shape(graph.inputs(step.equation)[1])
+    outputs = math.prod(graph.shape(graph.result(step.equation)))
     if step.name == "dot_general":
         return outputs * math.prod(kernel[axis] for axis in params["dimension_numbers"][0][1])
     # Dilating the input, as a transposed convolution does, spreads each output's terms over zeros.
@@ -34,7 +34,7 @@ def _layer(network: Network, step: graph.Step) -> str | None:
 
 
 def _repeats(step: graph.Step) -> float:
-    params = step.equation.params
+    params = step.params
     if step.name == "shard_map":
         axes = set(jax.tree.leaves([tuple(spec) for spec in params["in_specs"]]))
         return math.prod(params["mesh"].shape[axis] for axis in axes)
@@ -48,7 +48,7 @@ def count(network: Network, steps: Sequence[graph.Step], one_bit: bool = False) 
         if step.name in graph.PRODUCTS and (layer := _layer(network, step)) is not None:
             counts[layer, inside] += _multiply_adds(step)
         # Only one branch runs, and the dearest counts. A platform's branches all compute the default's product.
-        bodies = step.bodies[-1:] if step.equation.params.get("branches_platforms") else step.bodies
+        bodies = step.bodies[-1:] if graph.is_platform_choice(step.equation) else step.bodies
         dearest = max((count(network, body, inside) for body in bodies), key=Counter.total, default=Counts())
         counts.update({key: value * _repeats(step) for key, value in dearest.items()})  # type: ignore[misc]
     return counts

@@ -107,7 +107,7 @@ def _stale_statistics(network: Network, arrays: Arrays, fresh: dict[str, Tally],
 
 def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]]:
     """The index, layer and leaf of each binary kernel in a tree shaped like the parameters."""
-    paths = {kernel.name: path for path, kernel in network.kernels.items() if kernel.quantizer or kernel.is_module}
+    paths = {kernel.name: path for path, kernel in network.kernels.items() if kernel.quantizer}
     for index, (name, leaf) in enumerate(masks.by_name(tree).items()):
         name = name if name in paths else name.removeprefix("params/")
         if name in paths:

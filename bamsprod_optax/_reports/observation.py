@@ -12,15 +12,23 @@ import numpy as np
 from bamsprod_optax._model import batch_stats
 from bamsprod_optax._model.batch_stats import Tally
 from bamsprod_optax._model.calls import Call
-from bamsprod_optax._model.network import Arrays, Network
+from bamsprod_optax._model.network import Arrays, Kernel, Network
 from bamsprod_optax._optim import stacks
-from bamsprod_optax._quant.encoding import Quantizer
+from bamsprod_optax._quant.activations import LSQModule
+from bamsprod_optax._quant.encoding import Quantizer, outputs_last
 
 
 def _quantized(quantizer: Quantizer | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`quantizer(x)`, and the share of `x` through which it passes no gradient."""
     value, slope = jax.jvp(quantizer or (lambda x: x), (x,), (jnp.ones_like(x),))
     return value, jnp.mean(jnp.abs(slope) < 1e-3)
+
+
+def _stuck_share(quantizer: Quantizer | None, latent: jax.Array, kernel: Kernel | None) -> jax.Array:
+    """The share of latent weights that get no gradient. LSQ clips some by design, and they move its step."""
+    if isinstance(quantizer, LSQModule):
+        return jnp.zeros(())
+    return _quantized(quantizer, outputs_last(latent, kernel.contracted, kernel.as_matrix) if kernel else latent)[1]
 
 
 def stack_of(network: Network, path: str) -> stacks.Shape:
@@ -60,7 +68,8 @@ def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, d
         x = jnp.asarray(x, float)
         signs, blocked = _quantized(layer.input_quantizer, x)
         rows = tuple(range(x.ndim - 1))
-        part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=_quantized(layer.kernel_quantizer, latent)[1])
+        stuck = _stuck_share(layer.kernel_quantizer, latent, network.kernels.get(path))
+        part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=stuck)
         part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
         parts.setdefault(path, collections.defaultdict(list))
         # `nn.scan` refuses a callback with effects. A pure one runs because the layer's output depends on it.

@@ -64,7 +64,7 @@ def _program(network: Network, arrays: Arrays, sample: Call | None) -> Program:
     """What `freeze` would store. Only an undeclared quantizer has to be run for that."""
     packed = {}
     for name, (kernel, stacked) in weights.plan(network, arrays, sample, quiet=True).items():
-        like = network.shapes[name] if encoding_of(kernel.quantizer) else arrays[name]
+        like = network.shapes if encoding_of(kernel.quantizer) else arrays
         try:
             packed[name] = weights.pack_one(like, kernel, stacked, assume=Encoding("sign", "output"))
         except ValueError:  # Bits cannot hold its values, so they count as real.

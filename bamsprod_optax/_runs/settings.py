@@ -28,6 +28,7 @@ class Settings:
     init: str | None = None
     model: str | None = None
     in_float: bool = False
+    real_weights: bool = False
     augment: tuple[str, ...] = ()
     teacher_checksum: int | None = None
     version: int = dataclasses.field(default=VERSION, compare=False)  # of the release that began the run

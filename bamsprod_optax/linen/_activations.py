@@ -1,4 +1,4 @@
-"""Signs and activations that have variables of their own."""
+"""Quantizers and activations that have variables of their own."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._quant import activations
-from bamsprod_optax._quant.encoding import Quantizer, SignModule
+from bamsprod_optax._quant.encoding import Encoding, Quantizer, SignModule
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign, stochastic_sign, tanh_sign
 
 _COLLECTION = "sharpness"
@@ -45,6 +45,29 @@ class RPReLU(nn.Module):
             for name, start in starts.items()
         }
         return activations.rprelu(x, **params)
+
+
+class LearnedScale(nn.Module):
+    """As `bamsprod_optax.nnx.LearnedScale`: XNOR-Net++'s kernel, with a learned scale for each output."""
+
+    encoding = Encoding("sign", "output")
+
+    sign: Quantizer = ste_sign
+
+    @nn.compact
+    def __call__(self, w: jax.Array) -> jax.Array:
+        log_scale = self.param("log_scale", lambda _: activations.log_mean_magnitude(w, per_channel=True))
+        return activations.learned_scale(w, log_scale, self.sign)
+
+
+class LSQ(nn.Module, activations.LSQModule):
+    """As `bamsprod_optax.nnx.LSQ`: ternary levels times a learned step."""
+
+    per_channel: bool = False
+
+    @nn.compact
+    def __call__(self, w: jax.Array) -> jax.Array:
+        return activations.lsq(w, self.param("log_scale", lambda _: activations.initial_log_step(w, self.per_channel)))
 
 
 class ScheduledSign(nn.Module, SignModule):
@@ -94,7 +117,7 @@ class SoftStart(nn.Module, activations.SoftStartModule):
 def set_hardness(variables: VariableDict, hardness: ArrayLike) -> dict[str, Any]:
     """`variables`, with every `SoftStart` set to `hardness`. It causes no recompile. Above 1 counts as 1.
 
-    We use `step / (0.7 * total_steps)`.
+    We use `step / (0.95 * total_steps)`.
     """
     _checks.in_range("hardness", hardness, 0)
     if "hardness" not in variables:

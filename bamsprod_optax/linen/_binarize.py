@@ -12,12 +12,24 @@ from flax import linen as nn
 from flax.linen.module import InterceptorContext
 from flax.typing import VariableDict
 
-from bamsprod_optax._model.binarize import Plan, Selector, choose, form_of, is_plain, is_real_kernel
+from bamsprod_optax._model.binarize import (
+    Factory,
+    Plan,
+    Selector,
+    choose,
+    form_of,
+    is_plain,
+    is_real_kernel,
+    refuse_constant_signs,
+    takes_signs,
+)
 from bamsprod_optax._optim.masks import BINARY_KERNEL
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import ste_sign
-from bamsprod_optax.linen._internals import check_model, intercepting, new_key, settings_of
+from bamsprod_optax.linen._internals import check_model, intercepting, new_key, open_model, settings_of
 from bamsprod_optax.linen._layers import BINARY_FORMS, Binary
+
+_QUANTIZERS = {"kernel_quantizer", "input_quantizer"}
 
 
 def _convertible(context: InterceptorContext) -> bool:
@@ -78,6 +90,7 @@ def binarize(
     *sample: Any,
     where: Selector | None = None,
     real_inputs: Selector | None = None,
+    quantizers: Factory | None = None,
     kernel_quantizer: Quantizer | None = ste_sign,
     input_quantizer: Quantizer | None = ste_sign,
     pad_value: float = 0.0,
@@ -115,19 +128,20 @@ def binarize(
             layers.setdefault(path, context.module)
         return proceed(*args, **kwargs)
 
-    def init(model: nn.Module) -> Any:
-        return model.init(jax.random.key(0), *sample, **kwargs)
-
     with intercepting(discover):
-        jax.eval_shape(lambda: init(model))
-    plan = choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
+        jax.eval_shape(lambda: model.init(jax.random.key(0), *sample, **kwargs))
+    plan = choose(layers, BINARY_FORMS, where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value)
     binary = _twin(model, plan[""], None) if "" in plan and _is_plain(model) else _converted(model, plan)
 
     def renamed(path: tuple[str, ...]) -> tuple[str, ...]:
         return (*path[:-1], BINARY_KERNEL) if path[-1] == "kernel" and "/".join(path[1:-1]) in plan else path
 
     flat = {renamed(path): value for path, value in traverse_util.flatten_dict(variables).items()}
-    if isinstance(kernel_quantizer, nn.Module) or isinstance(input_quantizer, nn.Module):
-        flat = traverse_util.flatten_dict(init(binary)) | flat  # The quantizers' own variables.
-    converted = traverse_util.unflatten_dict(flat)
+    converted, anything = traverse_util.unflatten_dict(flat), kwargs | {"mutable": True, "rngs": jax.random.key(0)}
+    if any(isinstance(option, nn.Module) for options in plan.values() for option in options.values()):
+        # The call creates the quantizers' own variables. A learned scale starts from the trained kernel.
+        created = traverse_util.flatten_dict(binary.apply(converted, *sample, **anything)[1])
+        converted = traverse_util.unflatten_dict({p: x for p, x in created.items() if _QUANTIZERS & set(p)} | flat)
+    if takes_signs(plan):
+        refuse_constant_signs(*open_model(binary, converted, sample, anything), plan)
     return binary, core.freeze(converted) if isinstance(variables, core.FrozenDict) else converted

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -140,11 +141,23 @@ class _LinenNetwork(Network):
         return outputs, _flatten(state)[0]
 
 
+def _apply_module(module: nn.Module, structure: Any, variables: list[Any], w: jax.Array) -> Any:
+    return module.apply(jax.tree.unflatten(structure, variables), w)
+
+
+def _as_function(quantizer: nn.Module) -> tuple[Any, tuple[str, ...]]:
+    """A `ModuleSplitter`."""
+    module, variables = quantizer.unbind()
+    in_model = {(collection, *quantizer.path): tree for collection, tree in variables.items()}
+    names = tuple(_flatten(traverse_util.unflatten_dict(in_model))[0])
+    return functools.partial(_apply_module, module, jax.tree.structure(variables)), names
+
+
 def _describe(context: InterceptorContext, args: tuple) -> Layer | None:
     module = context.module
     if _is_multiply(context):
         geometry, _, kernel, _ = args
-        return binary_layer(module, geometry, join("/".join(module.path), BINARY_KERNEL), kernel.shape)
+        return binary_layer(module, geometry, join("/".join(module.path), BINARY_KERNEL), kernel.shape, _as_function)
     if context.method_name != "__call__":
         return None
     if is_plain(module, nn.BatchNorm):

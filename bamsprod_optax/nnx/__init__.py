@@ -1,6 +1,8 @@
 """Binary layers and model tools for Flax NNX."""
 
 from bamsprod_optax.nnx._activations import (
+    LSQ,
+    LearnedScale,
     RPReLU,
     RSign,
     ScheduledSign,
@@ -15,10 +17,12 @@ from bamsprod_optax.nnx._layers import BinaryConv, BinaryConvTranspose, BinaryLi
 from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
 
 __all__ = [
+    "LSQ",
     "BiRealBlock",
     "BinaryConv",
     "BinaryConvTranspose",
     "BinaryLinear",
+    "LearnedScale",
     "RPReLU",
     "RSign",
     "ScheduledSign",

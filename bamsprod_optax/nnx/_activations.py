@@ -1,4 +1,4 @@
-"""Signs and activations that have variables of their own."""
+"""Quantizers and activations that have variables of their own."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._quant import activations
-from bamsprod_optax._quant.encoding import Quantizer, SignModule, comparable_by_value
+from bamsprod_optax._quant.encoding import Encoding, Quantizer, SignModule, comparable_by_value
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign, stochastic_sign, tanh_sign
 
 
@@ -50,6 +50,68 @@ class RPReLU(nnx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return activations.rprelu(x, self.threshold[...], self.slope[...], self.shift[...])
+
+
+class KernelScale(nnx.Module):
+    """A kernel quantizer whose parameter, `log_scale`, is made from the kernel of the first layer that takes it."""
+
+    def _initial(self, w: jax.Array) -> jax.Array:
+        raise NotImplementedError
+
+    def _log_scale(self) -> jax.Array:
+        if not hasattr(self, "log_scale"):
+            raise TypeError(f"`{type(self).__name__}` takes its size from a kernel. Pass it as a `kernel_quantizer`.")
+        return self.log_scale[...]
+
+
+class LearnedScale(KernelScale):
+    """XNOR-Net++'s kernel, `alpha * sign(w)`, with a learned `alpha` for each output (arXiv:1909.13863).
+
+    We start `alpha` at the output's `mean(|w|)`, and learn its logarithm, `log_scale`.
+
+    Args:
+        sign: One of the library's signs, which decides the gradient.
+
+    Examples:
+        >>> init = nnx.initializers.constant(0.5)
+        >>> layer = BinaryLinear(4, 2, kernel_quantizer=LearnedScale(), kernel_init=init, rngs=nnx.Rngs(0))
+        >>> print(layer(jnp.ones(4)))
+        [2. 2.]
+    """
+
+    encoding = Encoding("sign", "output")
+
+    def __init__(self, sign: Quantizer = ste_sign):
+        self.sign = comparable_by_value(sign)
+
+    def _initial(self, w: jax.Array) -> jax.Array:
+        return activations.log_mean_magnitude(w, per_channel=True)
+
+    def __call__(self, w: jax.Array) -> jax.Array:
+        return activations.learned_scale(w, self._log_scale(), self.sign)
+
+
+class LSQ(KernelScale, activations.LSQModule):
+    """Learned Step Size Quantization with ternary levels: `s * round(clip(w / s, -1, 1))` (arXiv:1902.08153).
+
+    The gradients and the first `s` are the paper's. We learn its logarithm, `log_scale`.
+
+    Args:
+        per_channel: One `s` for each output, not one for the kernel.
+
+    Examples:
+        >>> pack_weights(BinaryLinear(64, 8, kernel_quantizer=LSQ(), rngs=nnx.Rngs(0))).kernel[...]
+        PackedArray(float32[64, 8], ternary, 160 bytes)
+    """
+
+    def __init__(self, per_channel: bool = False):
+        self.per_channel = per_channel
+
+    def _initial(self, w: jax.Array) -> jax.Array:
+        return activations.initial_log_step(w, self.per_channel)
+
+    def __call__(self, w: jax.Array) -> jax.Array:
+        return activations.lsq(w, self._log_scale())
 
 
 class ScheduledSign(nnx.Module, SignModule):

@@ -3,22 +3,33 @@
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from bamsprod_optax._model.binarize import Selector, choose, form_of, is_real_kernel
+from bamsprod_optax._model.binarize import (
+    Factory,
+    Selector,
+    choose,
+    form_of,
+    is_real_kernel,
+    refuse_constant_signs,
+    takes_signs,
+)
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import ste_sign
-from bamsprod_optax.nnx._internals import modules, retype
+from bamsprod_optax.nnx._internals import modules, open_model, retype
 from bamsprod_optax.nnx._layers import BINARY_FORMS, Binary
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 
-def _own_copy(option: Any) -> Any:
-    if not isinstance(option, nnx.Module):
-        return option
+def _own_copy(option: Any, layer: Binary) -> Any:
+    """A quantizer module for this layer alone, with its variables repeated for each layer of a stack."""
     # Copies of one random stream would give every layer the same noise, so those stay shared.
-    return option if nnx.state(option, nnx.RngState) else nnx.clone(option)
+    if not isinstance(option, nnx.Module) or nnx.state(option, nnx.RngState):
+        return option
+    graph, state = nnx.split(option)
+    return nnx.merge(graph, jax.tree.map(lambda x: jnp.array(jax.lax.broadcast(x, layer._stack_shape())), state))
 
 
 def _has_real_kernel(layer: nnx.Module) -> bool:
@@ -28,26 +39,33 @@ def _has_real_kernel(layer: nnx.Module) -> bool:
 
 def binarize(
     model: Model,
-    *,
+    *sample: Any,
     where: Selector | None = None,
     real_inputs: Selector | None = None,
+    quantizers: Factory | None = None,
     kernel_quantizer: Quantizer | None = ste_sign,
     input_quantizer: Quantizer | None = ste_sign,
     pad_value: float = 0.0,
+    **kwargs: Any,
 ) -> Model:
     """A copy of `model` with binary layers, whose latent weights are the float model's kernels.
 
     It converts `Linear`, `LinearGeneral` (attention's projections), `Einsum`, `Conv` and `ConvTranspose`, and
     warns of any other layer that has a kernel. Each keeps its output dtype. Binary layers stay as they are.
+    It refuses to put a sign after a ReLU, where every sign would be +1.
 
     Args:
         model: The float model. It is not changed.
+        *sample: Inputs on which to trace the model, to look for such signs. Without them it tries the shapes that
+            the layers suggest, and asks for a sample if none fits.
         where: Given a layer's path, such as `"block/conv"`, and the layer, whether to convert it.
             By default, every layer.
         real_inputs: Likewise, whether a converted layer keeps real inputs. A first layer should.
+        quantizers: Likewise, a dict with the layer's own `kernel_quantizer`, `input_quantizer` or both.
         kernel_quantizer: `scaled_sign` keeps the size of the outputs, for layers that no norm follows.
         input_quantizer: Applied to the input of each converted layer.
         pad_value: For convolutions; see `BinaryConv`.
+        **kwargs: The model's keywords for the sample.
 
     Examples:
         >>> rngs = nnx.Rngs(0)
@@ -63,11 +81,19 @@ def binarize(
         for path, layer in modules(model).items()
         if _has_real_kernel(layer) and not isinstance(layer, Binary)
     }
-    plan = choose(layers, BINARY_FORMS, where, real_inputs, kernel_quantizer, input_quantizer, pad_value)
+    plan = choose(layers, BINARY_FORMS, where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value)
     model = retype(model, {path: form_of(layers[path], BINARY_FORMS) for path in plan})
     layers = modules(model)
     for path, options in plan.items():
-        if "pad_value" in options:
-            layers[path].pad_value = options.pop("pad_value")
-        layers[path]._adopt(**{name: _own_copy(option) for name, option in options.items()})
+        layers[path]._adopt(None, None, keep_dtype=True)
+        for name, option in options.items():
+            setattr(layers[path], name, _own_copy(option, layers[path]))
+    if takes_signs(plan):
+        network, arrays, call = open_model(model, sample, kwargs)
+        if (call := call or network.guess_call(arrays)) is None:
+            raise ValueError(
+                "`binarize` traces the model, to see that no sign follows a ReLU, and no usual input fits this one. "
+                "Pass sample inputs after the model."
+            )
+        refuse_constant_signs(network, arrays, call, plan)
     return model

@@ -12,9 +12,8 @@ from flax import nnx
 from bamsprod_optax._model import batch_stats
 from bamsprod_optax._model.batch_stats import TALLY, Tally
 from bamsprod_optax._model.binarize import form_of, is_plain
-from bamsprod_optax._model.calls import Call, settings_in, shapes_of
-from bamsprod_optax._model.network import Arrays, Layer, Network, Observer, binary_layer, flatten, join, norm_layer
-from bamsprod_optax._optim.masks import BINARY_KERNEL
+from bamsprod_optax._model.calls import ARRAYS, Call, settings_in, shapes_of
+from bamsprod_optax._model.network import Arrays, Layer, Network, Observer, binary_layer, flatten, norm_layer
 from bamsprod_optax._quant.packed import is_packed, packed_spec
 from bamsprod_optax.nnx._layers import BINARY_FORMS, Binary
 
@@ -113,10 +112,31 @@ def _untied(model: Model) -> Model:
     return model
 
 
-def _describe(module: nnx.Module, kernel_names: Mapping[int, str]) -> Layer | None:
+def _apply_module(graph: nnx.GraphDef, structure: Any, streams: list[Any], variables: list[Any], w: jax.Array) -> Any:
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), streams)
+    return nnx.merge(graph, *jax.tree.unflatten(structure, [*zeros, *variables]), copy=True)(w)
+
+
+def _as_function(names: Mapping[int, str], quantizer: nnx.Module) -> tuple[Any, tuple[str, ...]]:
+    """A `ModuleSplitter`, given the model's name for each variable by its `id`."""
+    graph, streams, state = nnx.split(quantizer, nnx.RngState, ...)
+    own = _variable_names(quantizer)
+    by_own_name = {name: names[key] for key, name in own.items()}
+    structure = jax.tree.structure((streams, state))
+    apply = functools.partial(_apply_module, graph, structure, shapes_of(jax.tree.leaves(streams)))
+    return apply, tuple(by_own_name[name] for name in flatten(state)[0])
+
+
+def _variable_names(model: nnx.Module) -> dict[int, str]:
+    """The name of each variable and bare array, by its `id`. A shared one has its first name."""
+    found = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, (nnx.Variable, *ARRAYS)))
+    return {id(node): "/".join(map(str, path)) for path, node in reversed(list(found))}
+
+
+def _describe(module: nnx.Module, names: Mapping[int, str]) -> Layer | None:
     if isinstance(module, Binary):
-        name = kernel_names[id(module.binary_kernel)]
-        return binary_layer(module, module._geometry(), name, module._kernel_shape())
+        name, splitter = names[id(module.binary_kernel)], functools.partial(_as_function, names)
+        return binary_layer(module, module._geometry(), name, module._kernel_shape(), splitter)
     if is_plain(module, nnx.BatchNorm):
         return norm_layer(module)
     form = form_of(module, BINARY_FORMS)
@@ -135,9 +155,8 @@ def open_model(model: nnx.Module, sample: tuple, kwargs: dict[str, Any]) -> tupl
         flatten(nnx.state(model, kind))[0] for kind in (nnx.Param, nnx.BatchStat, nnx.RngState)
     )
     arrays = {name: array for name, array in everything.items() if name not in streams}
-    binary = {join(path, BINARY_KERNEL): layer for path, layer in found.items() if isinstance(layer, Binary)}
-    kernel_names = {id(layer.binary_kernel): name for name, layer in binary.items() if name in arrays}
-    layers = {path: layer for path, module in found.items() if (layer := _describe(module, kernel_names))}
+    names = _variable_names(model)
+    layers = {path: layer for path, module in found.items() if (layer := _describe(module, names))}
     keywords = settings_in(kwargs)
     network = _NnxNetwork(
         shapes=shapes_of(arrays),

@@ -14,9 +14,10 @@ from jax.typing import DTypeLike
 
 from bamsprod_optax._model import geometry
 from bamsprod_optax._model.forward import check_packed, check_pad_value, forward
-from bamsprod_optax._quant.encoding import Quantizer, check_quantizer, comparable_by_value
-from bamsprod_optax._quant.packed import Shape
+from bamsprod_optax._quant.encoding import Quantizer, check_quantizer, comparable_by_value, outputs_last
+from bamsprod_optax._quant.packed import Shape, vmap_axes
 from bamsprod_optax._quant.quantizers import ste_sign
+from bamsprod_optax.nnx._activations import KernelScale
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 # Flax 0.11 never lets an attribute that has held a module hold a function, so functions have other names.
@@ -46,6 +47,8 @@ class Binary(nnx.Module):
                 delattr(self, old)
             if not isinstance(value, nnx.Module):
                 name, value = _FUNCTIONS[name], comparable_by_value(value)
+            elif name == "kernel_quantizer" and isinstance(value, KernelScale) and not hasattr(value, "log_scale"):
+                value.log_scale = nnx.Param(self._initial_log_scale(value))
         elif name == "kernel" and "binary_kernel" in vars(self):
             name = "binary_kernel"
         super().__setattr__(name, value)
@@ -61,6 +64,24 @@ class Binary(nnx.Module):
     def _kernel_shape(self) -> Shape:
         """Of one kernel, even while the layer holds a stack."""
         return tuple(self.kernel_shape)
+
+    def _stack_shape(self) -> Shape:
+        """The leading axes on which `vmap` stacked this layer."""
+        shape, own = self.binary_kernel[...].shape, self._kernel_shape()
+        if shape[len(shape) - len(own) :] != own:
+            raise ValueError(
+                f"Kernels of {own} are stacked as {shape}, so a quantizer's variables have no clear place. "
+                "Stack the layers on the first axis, or set their quantizers inside the `vmap` that makes them."
+            )
+        return shape[: len(shape) - len(own)]
+
+    def _initial_log_scale(self, quantizer: KernelScale) -> jax.Array:
+        layout, stack = self._geometry(), tuple(range(len(self._stack_shape())))
+
+        def initial(kernel: jax.Array) -> jax.Array:
+            return quantizer._initial(outputs_last(kernel, layout.contracted, layout.as_matrix))
+
+        return vmap_axes(initial, stack, stack)(self.binary_kernel[...])
 
     def _multiply(self, inputs: jax.Array, geometry: geometry.Geometry, out_sharding: Sharding) -> jax.Array:
         kernel, dtype = self.binary_kernel[...], getattr(self, "preferred_element_type", None)

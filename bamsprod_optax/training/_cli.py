@@ -64,6 +64,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add("--recipe", choices=[*RECIPES, "lm"], help="default: small, or for windows conv1d")
     add("--model", metavar=_CODE, help="your own NNX model, from FUNCTION(shape, classes, rngs)")
     add("--float", dest="in_float", action="store_true", help="the same net with real weights, and ReLUs for signs")
+    add("--real-weights", action="store_true", help="keep the signs of inputs, as the first of two steps; see --init")
     add("--init", type=Path, metavar="RUN", help="start from this run's weights")
     add("--teacher", type=Path, metavar="RUN_OR_FILE", help="distil from this trained model")
     add("--teacher-model", metavar=_CODE, help="the teacher's --model, if it is not this run's")

@@ -21,6 +21,7 @@ class SupervisedOptions:
     class_depth: int | None = None
     augment: list[str] | None = None
     model: str | None = None
+    real_weights: bool = False
     teacher: Path | None = None
     teacher_model: str | None = None
 
@@ -68,6 +69,7 @@ class Options:
         model, weights = self.supervised.model, self.language.weights
         name = model.rpartition(":")[2] if model else self.recipe or "small"
         kind = "-float" if self.in_float else "-binary" * (weights == "binary")
+        kind += "-real-weights" * self.supervised.real_weights
         kind += f"-{self.optimizer}" if self.optimizer not in (None, "auto_bamsprod") else ""
         return self.out or Path("runs") / f"{name}-{Path(self.data).stem}{kind}"
 

@@ -157,6 +157,25 @@ def half():
     )
 
 
+def standard_parts():
+    """XNOR-Net++, DoReFa-Net and Bi-Real Net in one."""
+    return nnx.Sequential(
+        Conv(3, 20, (3, 3), kernel_quantizer=bnn.LearnedScale(), input_quantizer=bo.xnor_sign),
+        Norm(20),
+        Conv(20, 33, (3, 3), kernel_quantizer=bnn.LSQ(), input_quantizer=bo.ste_heaviside),
+        Norm(33),
+        Conv(33, 8, (2, 2), input_quantizer=functools.partial(bo.dorefa, bits=3)),
+        bnn.BiRealBlock(8, 12, strides=2, react=False, projection=True, rngs=nnx.Rngs(0)),
+        Conv(12, 12, (1, 1), kernel_quantizer=bnn.LSQ(per_channel=True), input_quantizer=bo.scaled_sign),
+        flatten,
+        Dense(108, 40, input_quantizer=bo.xnor_sign),
+        Norm(40),
+        Dense(40, 40, input_quantizer=bo.ste_heaviside),
+        Norm(40),
+        Dense(40, 5, input_quantizer=bo.dorefa),
+    )
+
+
 def recipe(name):
     return RECIPES[name].build((9, 8, 1), 3, nnx.Rngs(0))
 
@@ -172,6 +191,7 @@ MODELS = {
     "scanned": (Scanned, (40,)),
     **{name: (functools.partial(wrapped, name), (2, 40)) for name in ("remat", "vmap", "twice")},
     "recurrent": (recurrent, (3, 5)),
+    "standard_parts": (standard_parts, (6, 5, 3)),
     "bfloat16": (half, (40,)),
     **{name: (functools.partial(recipe, name), (9, 8, 1)) for name in ("voting", "bireal")},
 }

@@ -121,6 +121,7 @@ def test_signs_stay_packed_between_layers(written):
         "mixed_product",
         "real_product",
     ]
+    assert calls(written("standard_parts")[0]).count("sign_product") == 6  # All but DoReFa's two.
     assert calls(written("remat")[0]) == ["pack", "sign_product", "sign_product"]
     assert calls(written("sequences")[0])[-1] == "sign_product"  # Its input quantizer is a user's.
 

@@ -30,7 +30,8 @@ def test_a_frozen_model_opens_in_both_apis(folder):
 def test_frozen_models_of_every_kind_open(folder, name):
     model, x = varied(name)
     frozen = bnn.load(folder / f"{name}.safetensors", nnx.eval_shape(lambda: nnx.clone(model)))
-    assert_close(frozen(x), np.load(FIXTURES / "v1" / "variety.npz")[name], 1e-4)
+    # That model scales its inputs, and the first release's outputs let the scale span the batch.
+    assert_close(frozen(x), model(x) if name == "odd" else np.load(FIXTURES / "v1" / "variety.npz")[name], 1e-4)
 
 
 def test_a_stored_fingerprint_still_refuses_another_model():

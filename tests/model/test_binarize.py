@@ -10,6 +10,7 @@ from flax import nnx
 import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
+from tests.deploy.exported import Wiring
 from tests.helpers import assert_close, assert_equal, normal, signs
 from tests.models import call
 
@@ -155,6 +156,9 @@ def test_a_kernel_that_cannot_be_converted_gets_a_warning():
         def __init__(self):
             self.kernel = nnx.Param(jnp.ones((4, 4)))
 
+        def __call__(self, x):
+            return x @ self.kernel[...]
+
     model = nnx.Sequential(Own(), nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
     with pytest.warns(UserWarning, match="cannot convert {'layers/0': 'Own'}"):
         bnn.binarize(model)
@@ -203,3 +207,88 @@ def test_refusals():
         bnn.binarize(Custom(2, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(TypeError, match="what `model.init` returns"):
         bln.binarize(Compact(), Compact().init(KEY, X)["params"], X)
+
+
+def relu_net(*between):
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Conv(4, 6, (3,), rngs=rngs), *between, nnx.Linear(6, 2, rngs=rngs))
+
+
+def pool(x):
+    return nnx.avg_pool(nnx.max_pool(x, (2,)), (2,))
+
+
+@pytest.mark.parametrize(
+    ("between", "sign"),
+    [
+        ([nnx.relu], bo.ste_sign),
+        ([nnx.relu], bnn.RSign(6)),
+        ([nnx.relu6, pool, nnx.Dropout(0.5, rngs=nnx.Rngs(0))], bo.xnor_sign),
+        ([nnx.sigmoid, lambda x: jnp.concatenate([x[..., :3], x[..., 3:] ** 2], -1).mean(1)], bo.scaled_sign),
+    ],
+)
+def test_a_sign_after_a_relu_is_refused(between, sign):
+    last = f"layers/{len(between) + 1}"
+    with pytest.raises(ValueError, match=f"{last}.*never negative.*ste_heaviside"):
+        bnn.binarize(relu_net(*between), where=lambda path, _: path == last, input_quantizer=sign)
+
+
+@pytest.mark.parametrize(
+    ("between", "options"),
+    [
+        ([nnx.relu], dict(input_quantizer=bo.ste_heaviside)),
+        ([nnx.relu], dict(input_quantizer=bo.dorefa)),
+        ([nnx.relu], dict(real_inputs=lambda path, _: path == "layers/2")),
+        ([nnx.relu, nnx.BatchNorm(6, rngs=nnx.Rngs(0))], {}),
+        ([nnx.relu, lambda x: x - 0.5], {}),
+        ([nnx.leaky_relu], {}),
+    ],
+)
+def test_other_nets_stay_alive(between, options):
+    assert bnn.binarize(relu_net(*between), **options)(X).std(0).mean() > 0.1
+
+
+def test_a_relu_is_found_in_linen_and_across_the_rounds_of_a_scan():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            return nn.relu(nn.Dense(4)(x)), None
+
+    model = nn.scan(Block, variable_axes={"params": 0}, split_rngs={"params": True}, length=2)()
+    with pytest.raises(ValueError, match="Dense_0.*never negative"):
+        bln.binarize(model, model.init(KEY, X, None), X, None)
+
+
+def test_a_model_that_no_usual_input_fits_needs_a_sample():
+    model = nnx.Sequential(lambda pair: pair["a"], relu_net(nnx.relu))
+    with pytest.raises(ValueError, match="Pass sample inputs"):
+        bnn.binarize(model)
+    with pytest.raises(ValueError, match="never negative"):
+        bnn.binarize(model, {"a": X})
+
+
+def test_a_factory_gives_each_layer_its_quantizers():
+    def react(path, layer):
+        return dict(input_quantizer=bnn.RSign(layer.in_features), kernel_quantizer=bnn.LearnedScale())
+
+    model = Float(nnx.Rngs(0))
+    binary = bnn.binarize(model, quantizers=react, **CHOICE)
+    assert binary.first.input_quantizer is None and binary.middle.input_quantizer.threshold.shape == (6,)
+    params = {name: dict(layer) for name, layer in nnx.to_pure_dict(nnx.state(model)).items()}
+    options = dict(input_quantizer=bln.RSign(), kernel_quantizer=bln.LearnedScale())
+    linen, variables = bln.binarize(Compact(), {"params": params}, X, quantizers=lambda *_: options, **CHOICE)
+    first, middle, last = (np.asarray(params[name]["kernel"]) for name in ("first", "middle", "last"))
+    first, middle = (signs(w) * np.abs(w).mean(0) for w in (first, middle[0]))
+    assert_close([binary(X), linen.apply(variables, X)], [signs(X @ first) @ middle @ last] * 2)
+    with pytest.raises(TypeError, match="`quantizers` returned"):
+        bnn.binarize(model, quantizers=lambda path, layer: bo.ste_sign)
+
+
+def test_a_stack_gets_quantizer_variables_for_each_layer():
+    stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 3))
+    run = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)
+    model = bnn.binarize(Wiring(run, stack), input_quantizer=bnn.RSign(4), kernel_quantizer=bnn.LearnedScale())
+    x = X
+    for w in np.asarray(stack.kernel[...]):
+        x = signs(x) @ signs(w) * np.abs(w).mean(0)
+    assert_close([model(X), bnn.pack_weights(model)(X), bnn.freeze(model, X)(X)], [x] * 3)

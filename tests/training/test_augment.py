@@ -14,13 +14,17 @@ def augmented(name):
     return np.asarray(jax.jit(augment.apply, static_argnums=0)((name,), jax.random.key(0), IMAGES))
 
 
-def shifted(down, across):
-    return np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), "edge")[:, down : down + 9, across : across + 7]
+def shifted(down, across, mode):
+    return np.pad(IMAGES, ((0, 0), (1, 1), (1, 1), (0, 0)), mode)[:, down : down + 9, across : across + 7]
 
 
 @pytest.mark.parametrize(
     ("name", "forms"),
-    [("flip", [IMAGES, IMAGES[:, :, ::-1]]), ("shift", [shifted(*place) for place in np.ndindex(3, 3)])],
+    [
+        ("flip", [IMAGES, IMAGES[:, :, ::-1]]),
+        ("shift", [shifted(*place, "edge") for place in np.ndindex(3, 3)]),
+        ("crop", [shifted(*place, "constant") for place in np.ndindex(3, 3)]),
+    ],
 )
 def test_each_image_takes_one_form_and_every_form_occurs(name, forms):
     matches = (augmented(name) == np.array(forms)).all((2, 3, 4))

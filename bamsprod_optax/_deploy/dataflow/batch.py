@@ -11,8 +11,8 @@ def _free(atom: graph.Atom) -> list[int]:
 
 def _worked_along(equation: graph.Equation) -> list[int]:
     """The axes along which an operation can move values without changing the axis's size."""
-    params = equation.params
-    match equation.primitive.name:
+    params = graph.params(equation)
+    match graph.name(equation):
         case "rev":
             return params["dimensions"]
         case "iota":
@@ -25,18 +25,18 @@ def _worked_along(equation: graph.Equation) -> list[int]:
 
 
 def mixes_examples(equation: graph.Equation) -> bool:
-    if equation.primitive.name == "dim_as_value":
+    if graph.name(equation) == "dim_as_value":
         return True
-    for result in equation.outvars:
+    for result in graph.outputs(equation):
         axes, shape = _free(result), graph.shape(result)
         if len(axes) > 1 or set(axes) & set(_worked_along(equation)):
             return True
-        for operand in equation.invars:
+        for operand in graph.inputs(equation):
             for axis in _free(operand):
                 old = graph.shape(operand)
                 if not axes:
                     return True
-                if equation.primitive.name == "reshape":  # Each example must stay in its own stretch of the axis.
+                if graph.name(equation) == "reshape":  # Each example must stay in its own stretch of the axis.
                     if math.prod(old[:axis]) != math.prod(shape[: axes[0]]):
                         return True
                 elif old[axis] != shape[axes[0]]:

@@ -16,6 +16,7 @@ from bamsprod_optax._deploy.tracing import Traced, Tracer
 from bamsprod_optax._model import graph
 
 _MOVES = *graph.SLICES, "transpose", "rev", "gather", "split", "unstack", "tile"
+_LABELS = {graph.SIGNS: "sign", graph.ZEROS_AND_ONES: "bit"}
 _COMBINES = {"sum": "add", "max": "max", "min": "min"}
 _COMPOSED: dict[str, Callable[..., Node]] = {
     "add_any": lambda x, y: elementwise("add", x, y),
@@ -23,7 +24,6 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "erfc": lambda x: elementwise("sub", 1, elementwise("erf", x)),
     "expm1": lambda x: elementwise("sub", elementwise("exp", x), 1),
     "log1p": lambda x: elementwise("log", elementwise("add", x, 1)),
-    "name": lambda x: elementwise("sign", x),
     "rsqrt": lambda x: elementwise("div", 1, elementwise("sqrt", x)),
     "sign": lambda x: elementwise("sub", *(elementwise("real", elementwise(op, x, 0)) for op in ("gt", "lt"))),
     "square": lambda x: elementwise("mul", x, x),
@@ -31,7 +31,7 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
 
 
 def _flat(traced: Traced) -> graph.Jaxpr:
-    rewrites = {"name": lambda x, name: checkpoint_name(x, name) if name == graph.SIGNS else x}
+    rewrites = {"name": lambda x, name: checkpoint_name(x, name) if name in _LABELS else x}
     inputs = list(map(widened, traced.call.arrays))
     return jax.make_jaxpr(lambda inputs: inline(traced.jaxpr, inputs, rewrites, round_to_bfloat16))(inputs)
 
@@ -60,16 +60,16 @@ def _moved(x: Node, indices: np.ndarray) -> Node | None:
 
 def _move(equation: graph.Equation, x: Node, others: Sequence[Any]) -> list[Node]:
     """Runs the operation on each element's index, so that JAX alone need know its parameters."""
-    name, params = equation.primitive.name, equation.params
+    name, params = graph.name(equation), graph.params(equation)
     if any(isinstance(other, Node) for other in others):
         raise Unsupported(f"`{name}` with indices that depend on the input, as in an embedding")
     if name == "tile":
         spread = [size for pair in zip(params["reps"], x.shape, strict=True) for size in pair]
         x = nodes.reshape(x, [size for old in x.shape for size in (1, old)])
-        return [nodes.reshape(nodes.broadcast(x, tuple(spread)), graph.shape(equation.outvars[0]))]
+        return [nodes.reshape(nodes.broadcast(x, tuple(spread)), graph.shape(graph.result(equation)))]
     params = params | ({"fill_value": -1} if name == "gather" else {})
-    results = equation.primitive.bind(np.arange(x.size, dtype=np.int32).reshape(x.shape), *others, **params)
-    views = [_moved(x, np.asarray(indices)) for indices in jax.tree.leaves(results)]
+    results = graph.bind_with(equation, [np.arange(x.size, dtype=np.int32).reshape(x.shape), *others], params)
+    views = [_moved(x, np.asarray(indices)) for indices in results]
     if None in views:
         raise Unsupported(f"`{name}` with indices that are not evenly spaced")
     return [view for view in views if view]
@@ -100,12 +100,13 @@ def _keep_missing_value_tests(results: Sequence[Node]) -> None:
 
 def _is_whole(x: Node) -> bool:
     x = x.operands[0] if x.op == "reshape" else x
-    return x.op == "product" and x.settings.planes > 0 and x.operands[0].op == "sign" and x.settings.border % 1 == 0
+    takes_bits = x.op == "product" and x.operands[0].op in _LABELS.values()
+    return takes_bits and x.settings.planes > 0 and x.settings.border % 1 == 0
 
 
 def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
-    name, params, x = equation.primitive.name, equation.params, operands[0]
-    shape, dtype = graph.shape(equation.outvars[0]), graph.dtype(equation.outvars[0])
+    name, params, x = graph.name(equation), graph.params(equation), operands[0]
+    shape, dtype = graph.shape(graph.result(equation)), graph.dtype(graph.result(equation))
     if name == "reshape":
         return nodes.reshape(nodes.transpose(x, params["dimensions"]) if params["dimensions"] else x, shape)
     if name == "concatenate":
@@ -141,6 +142,8 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
         return elementwise(name, *operands)
     if name in _COMPOSED:
         return _COMPOSED[name](*operands)
+    if name == "name":
+        return elementwise(_LABELS[params["name"]], x)
     if name == "integer_pow":
         return _power(x, params["y"])
     if name == "dot_general":
@@ -158,20 +161,20 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
 
 def _constants(jaxpr: graph.Jaxpr) -> tuple[list[graph.Equation], dict[int, Any]]:
     """The equations that depend on the input, and the other values that they or the caller read."""
-    varying, equations = set(map(id, jaxpr.invars)), []
-    for equation in graph.needed_for(jaxpr, jaxpr.outvars):
-        if varying.intersection(map(id, equation.invars)):
-            varying.update(map(id, equation.outvars))
+    varying, equations = set(map(id, graph.inputs(jaxpr))), []
+    for equation in graph.needed_for(jaxpr, graph.outputs(jaxpr)):
+        if varying.intersection(map(id, graph.inputs(equation))):
+            varying.update(map(id, graph.outputs(equation)))
             equations.append(equation)
-    read = [*(atom for equation in equations for atom in equation.invars), *jaxpr.outvars]
+    read = [*(atom for equation in equations for atom in graph.inputs(equation)), *graph.outputs(jaxpr)]
     wanted = [atom for atom in read if id(atom) not in varying]
-    values = jax.jit(lambda: graph.replay(jaxpr, [None] * len(jaxpr.invars), wanted=wanted))()
+    values = jax.jit(lambda: graph.replay(jaxpr, [None] * len(graph.inputs(jaxpr)), wanted=wanted))()
     return equations, dict(zip(map(id, wanted), jax.device_get(values), strict=True))
 
 
 def _check_batch(free: Traced) -> None:
     jaxpr = _flat(free)
-    mixing = [each.primitive.name for each in graph.needed_for(jaxpr, jaxpr.outvars) if batch.mixes_examples(each)]
+    mixing = [graph.name(each) for each in graph.needed_for(jaxpr, graph.outputs(jaxpr)) if batch.mixes_examples(each)]
     if mixing:
         named = next((f"`{name}`" for name in mixing if name != "dim_as_value"), "a count")
         raise Unsupported(f"{named} over the batch, which makes an example depend on the others")
@@ -184,7 +187,7 @@ def lower(trace: Tracer) -> list[Node]:
     _check_batch(trace(None))
     jaxpr = _flat(trace(1))
     equations, values = _constants(jaxpr)
-    for index, variable in enumerate(jaxpr.invars):
+    for index, variable in enumerate(graph.inputs(jaxpr)):
         dtype = graph.dtype(variable)
         if not (dtype in (np.float32, bool) or jnp.issubdtype(dtype, jnp.integer)):
             raise Unsupported(f"an input in {dtype}")
@@ -195,14 +198,16 @@ def lower(trace: Tracer) -> list[Node]:
         return [value if isinstance(value, Node) else nodes.constant(value) for value in found]
 
     for equation in equations:
-        if equation.primitive.name in _MOVES:
-            results = _move(equation, read(equation.invars)[0], [values[id(atom)] for atom in equation.invars[1:]])
-        elif result := _compute(equation, read(equation.invars)):
+        if graph.name(equation) in _MOVES:
+            results = _move(
+                equation, read(graph.inputs(equation))[0], [values[id(atom)] for atom in graph.inputs(equation)[1:]]
+            )
+        elif result := _compute(equation, read(graph.inputs(equation))):
             results = [result]
         else:
-            raise Unsupported(f"`{equation.primitive.name}`")
-        values.update(zip(map(id, equation.outvars), results, strict=True))
-    results = read(jaxpr.outvars)
+            raise Unsupported(f"`{graph.name(equation)}`")
+        values.update(zip(map(id, graph.outputs(equation)), results, strict=True))
+    results = read(graph.outputs(jaxpr))
     _keep_missing_value_tests(results)
     thresholds.pack_inputs(results)
     return results

@@ -13,7 +13,8 @@ UNARY = "neg", "abs", "sqrt", "exp", "log", "tanh", "logistic", "erf", "round", 
 BINARY = "add", "sub", "mul", "div", "max", "min", "pow"
 LOGICAL = "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "not", "isnan"
 # Their operands broadcast. `select` takes (condition, if false, if true), `sign` is +1 at 0, and `bfloat16` rounds.
-ELEMENTWISE = *UNARY, *BINARY, *LOGICAL, "select", "sign", "real", "bfloat16"
+# `bit` marks values that are 0 or 1, and is gone after `thresholds.pack_inputs`.
+ELEMENTWISE = *UNARY, *BINARY, *LOGICAL, "select", "sign", "bit", "real", "bfloat16"
 VIEWS = "reshape", "transpose", "slice", "broadcast"
 
 Kind = Literal["real", "truth", "bits"]
@@ -121,8 +122,8 @@ def elementwise(op: str, *operands: Node | float) -> Node:
 
 
 def _view(op: str, x: Node, shape: Iterable[int], settings: Any = None) -> Node:
-    if x.op == "sign":  # It stays last, where a product looks for it.
-        return elementwise("sign", _view(op, x.operands[0], shape, settings))
+    if x.op in ("sign", "bit"):  # It stays last, where a product looks for it.
+        return elementwise(x.op, _view(op, x.operands[0], shape, settings))
     return Node(op, [x], tuple(shape), settings, x.kind)
 
 

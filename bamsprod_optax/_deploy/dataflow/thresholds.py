@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bamsprod_optax._deploy.dataflow import nodes
-from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold
+from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold, elementwise
 from bamsprod_optax._quant.bits import WORD
 
 # Each is monotonic in its first operand when the others are constant.
@@ -102,8 +102,26 @@ def _bits(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | 
     return here
 
 
+def _bits_as_signs(results: Sequence[Node]) -> None:
+    """With `s = 2 * b - 1`, a product of bits `b` is half that of the signs `s`, plus half the weights' sum."""
+    signs: dict[Node, Node] = {}
+    for node in nodes.in_order(results):
+        if node.op == "bit":
+            (x,) = node.operands
+            signs[node] = elementwise("sign", elementwise("sub", x, 0.5))
+            node.op = "reshape"
+        elif node.op == "product" and node.operands[0] in signs:
+            kernel, planes, _, border = node.settings
+            if planes and border in (0, 1):
+                settings = node.settings._replace(border=2 * border - 1)
+                sums = Node("product", [signs[node.operands[0]]], node.shape, settings)
+                total = elementwise("add", sums, nodes.constant(kernel.sum((0, 1))))
+                node.op, node.operands, node.settings = "mul", [total, nodes.constant(0.5)], None
+
+
 def pack_inputs(results: Sequence[Node]) -> None:
-    """In place."""
+    """Gives each product of 1-bit inputs with 1-bit or ternary weights its input as bits, in place."""
+    _bits_as_signs(results)
     readers = nodes.readers_of(results)
     packed: dict[Node, Node] = {}
     for node in readers:

@@ -147,6 +147,8 @@ def export(run: Path, file: Path, data: str | None, model: str | None) -> None:
     network, description, _ = trained.load(run, model, data)
     if description.in_float:
         raise ValueError(f"{run} was trained with --float, so it has no bits to export. Pass it as a --teacher.")
+    if description.real_weights:
+        raise ValueError(f"{run} was trained with --real-weights, so it has no bits to export. Pass it as --init.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         exported.write(file, network, description, sample := description.sample(16))

@@ -43,6 +43,7 @@ class Description:
     preprocessing: Units | Coding
     black_and_white: tuple[float, float] | None
     cell_types: CellTypes | None
+    real_weights: bool = False
     version: int = VERSION
 
     @property
@@ -129,6 +130,7 @@ def describe(settings: Settings, data: Dataset, label: str | None = None) -> Des
         recipe=settings.recipe,
         model=settings.model,
         in_float=settings.in_float,
+        real_weights=settings.real_weights,
         task=Classification(data.classes) if data.classes else Regression.of(labels),
         shape=shape,
         columns=details.columns,

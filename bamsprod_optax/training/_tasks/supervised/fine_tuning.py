@@ -1,18 +1,22 @@
 """`--init`: a run that starts from another run's weights."""
 
 import dataclasses
+import re
 from typing import Any
 
 import jax
 from flax import nnx
 
+from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training._data.labels import Classes
 from bamsprod_optax.training._data.load import Dataset
 from bamsprod_optax.training._options import Options
 from bamsprod_optax.training._tasks.supervised.classification import Classification
 from bamsprod_optax.training._tasks.supervised.description import Description, mismatch
-from bamsprod_optax.training._tasks.supervised.model import builder
+from bamsprod_optax.training._tasks.supervised.model import binary_layers, builder
 from bamsprod_optax.training._tasks.supervised.trained import Trained
+
+_QUANTIZER = re.compile("(kernel|input)_quantizer")
 
 
 def inherit(description: Description, source: Description, data: Dataset, init: object) -> Description:
@@ -43,6 +47,9 @@ def initial_model(source: Trained, description: Description, options: Options) -
         build = builder(dataclasses.replace(description, task=one_more), flag, options.folder)
         wider = _shapes(nnx.eval_shape(lambda: build(0)))
         fresh = {path for path, shape in shapes.items() if wider.get(path) != shape}
+    # A run with real weights has no variables for the quantizers that it left out.
+    left_out = {path for path in shapes if path not in saved and _QUANTIZER.search(jax.tree_util.keystr(path))}
+    fresh |= left_out if source.description.in_float or source.description.real_weights else set()
     for path in (path for path in shapes if path not in fresh):
         if path not in saved or saved[path].shape != shapes[path]:
             raise ValueError(
@@ -50,4 +57,8 @@ def initial_model(source: Trained, description: Description, options: Options) -
                 f"{shapes[path]}. Use that run's --recipe, --model and --task."
             )
     nnx.update(model, jax.tree.map_with_path(lambda path, x: x if path in fresh else saved[path], nnx.state(model)))
+    for layer in binary_layers(model).values() if left_out else ():
+        if isinstance(quantizer := layer.kernel_quantizer, bnn.LearnedScale | bnn.LSQ):
+            del quantizer.log_scale  # Setting the quantizer then fits its scale to the trained kernel.
+            layer.kernel_quantizer = quantizer
     return model

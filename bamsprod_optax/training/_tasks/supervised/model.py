@@ -50,15 +50,26 @@ def _import_users(name: str) -> Callable[..., nnx.Module]:
         raise ValueError(f"--model {name} cannot be imported from {place} ({error}). Check the name.") from error
 
 
+def binary_layers(model: nnx.Module) -> dict[tuple, Any]:
+    """The model's binary layers, by path."""
+    modules = {path: node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Module)}
+    return {path: module for path, module in modules.items() if hasattr(module, "kernel_quantizer")}
+
+
+def to_real_weights(model: nnx.Module) -> None:
+    """Removes each kernel's quantizer, in place."""
+    for layer in binary_layers(model).values():
+        layer.kernel_quantizer = None
+
+
 def to_float(model: nnx.Module) -> None:
     """Removes each kernel's quantizer, and puts a ReLU in place of each input's, in place."""
-    for _, layer in list(nnx.iter_graph(model)):
-        if isinstance(layer, nnx.Module) and hasattr(layer, "kernel_quantizer"):
-            layer.kernel_quantizer = None
-            if layer.input_quantizer is not None:  # type: ignore[attr-defined]
-                layer.input_quantizer = jax.nn.relu  # type: ignore[attr-defined]
-            if isinstance(layer, bnn.BinaryConv):
-                layer.pad_value = 0.0
+    to_real_weights(model)
+    for layer in binary_layers(model).values():
+        if layer.input_quantizer is not None:
+            layer.input_quantizer = jax.nn.relu
+        if isinstance(layer, bnn.BinaryConv):
+            layer.pad_value = 0.0
 
 
 def _recipes_body(description: Description) -> Callable[..., nnx.Module]:
@@ -90,6 +101,8 @@ def builder(description: Description, flag: str | None, source: object) -> Calla
         nnx.update(body, jax.tree.map(jnp.asarray, nnx.state(body)))  # A variable may hold a Python number.
         if description.in_float:
             to_float(body)
+        elif description.real_weights:
+            to_real_weights(body)
         return Predictor(body, description)
 
     if not flag:  # One compilation in place of one for each initializer. The user's code may close over arrays.

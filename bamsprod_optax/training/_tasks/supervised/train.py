@@ -113,6 +113,7 @@ def _settings(
         data=load.locate(options.data),
         data_checksum=data.checksum(),
         model=options.supervised.model,
+        real_weights=options.supervised.real_weights,
         augment=tuple(name for name in AUGMENTATIONS if name in augment),
         teacher_checksum=_checksum(teacher) if teacher else None,
     )
