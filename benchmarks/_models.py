@@ -19,7 +19,9 @@ IMAGES = np.round(np.random.RandomState(0).normal(size=(256, *SHAPE)) * 8).astyp
 def build(name: str) -> nnx.Sequential:
     """Untrained, from seed 0. Its vectors are moved off 0 and 1, so that no runtime can leave them out."""
     is_mlp, draw = name.startswith("mlp"), np.random.RandomState(0)
-    model = mlp(SHAPE, 10, nnx.Rngs(0), (2048,) * 3) if is_mlp else RECIPES[name].build(SHAPE, 10, nnx.Rngs(0))
+    builders = {"conv-48": functools.partial(RECIPES["conv"].build, width=48)}
+    builder = functools.partial(mlp, widths=(2048,) * 3) if is_mlp else builders.get(name) or RECIPES[name].build
+    model = builder(SHAPE, 10, nnx.Rngs(0))
     if name == "mlp-sign":
         model.layers[1].input_quantizer = ste_sign
     params = nnx.state(model, nnx.Param)

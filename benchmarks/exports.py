@@ -26,6 +26,7 @@ BATCHES = {1: 200, 256: 2}  # and the calls in a round
 BUILDS = {
     "C": "gcc -O3 -march=native",
     "C, clang": "clang -O3 -march=native",
+    "C, no vector popcount": "gcc -O3 -march=skylake-avx512",
     "C, AVX2 only": "gcc -O3 -march=haswell",
     "C, portable": "gcc -O3",
 }
@@ -42,7 +43,9 @@ def _in_onnx_runtime(path: Path) -> Runner:
 def _ours(model: nnx.Module, folder: Path) -> dict[str, Runner]:
     for name in ("net.c", "net.onnx"):
         bnn.export(model, folder / name, IMAGES[:16])
-    libraries = {label: _toolchains.library(folder / "net.c", compiler) for label, compiler in BUILDS.items()}
+    # Any other processor has that path as its native one, or cannot run it.
+    labels = [label for label in BUILDS if label != "C, no vector popcount" or "avx512_vpopcntdq" in describe()]
+    libraries = {label: _toolchains.library(folder / "net.c", BUILDS[label]) for label in labels}
     runners = {key: functools.partial(_toolchains.bound, lib.net_predict, outputs=10) for key, lib in libraries.items()}
     frozen = bnn.freeze(model, IMAGES[:1])
     runners["ONNX"] = _in_onnx_runtime(folder / "net.onnx")
@@ -99,5 +102,6 @@ if __name__ == "__main__":
     parser.add_argument("--larq-python", type=Path, help="an interpreter that can run larq_engine.py")
     args = parser.parse_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # Before JAX counts its threads.
-    cases = {name: functools.partial(measure, name, args.larq_python) for name in ("mlp-sign", "mlp", "conv", "bireal")}
+    names = "mlp-sign", "mlp", "conv", "conv-48", "bireal"
+    cases = {name: functools.partial(measure, name, args.larq_python) for name in names}
     record(args.results, f"{describe('onnxruntime')}, {_toolchains.versions('gcc', 'clang')}", cases)

@@ -1,68 +1,128 @@
-"""Writes a frozen model in one of four formats, and runs the file before it keeps it."""
+"""Writes a model in one of four formats, and runs the file before it keeps it."""
 
 import functools
 import os
-import warnings
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bamsprod_optax import _saving
-from bamsprod_optax._deploy import checking, files, loading, one_device, stablehlo, tracing
+from bamsprod_optax._deploy import checking, files, frozen, loading, one_device, rounding, stablehlo, tracing
 from bamsprod_optax._deploy.c import compiler, source
 from bamsprod_optax._deploy.dataflow import lowering, nodes
-from bamsprod_optax._deploy.frozen import FrozenModel, freeze
 from bamsprod_optax._deploy.onnx import model as onnx
+from bamsprod_optax._deploy.program import Program
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network
 
-Result = TypeVar("Result")
 _FORMATS: dict[str, Any] = {".safetensors": files, ".stablehlo": stablehlo, ".onnx": onnx, ".c": source}
 
 
-def _converted(convert: Callable[[tracing.Tracer], Result], frozen: FrozenModel, arrays: Arrays, call: Call) -> Result:
-    def run(stored: Arrays, call: Call) -> Result:
-        return convert(functools.cache(functools.partial(tracing.trace, frozen._program, stored, call)))
+class _Trained(NamedTuple):
+    """The model to export, and its sample."""
 
-    return one_device.call(run, one_device.mesh_axes(arrays), frozen.arrays, call)
+    network: Network
+    arrays: Arrays
+    sample: Call
+
+    def run(self, arrays: Arrays, call: Call) -> Any:
+        return self.network.apply(arrays, call)[0]
+
+    def on_one_device(self, convert: Callable[..., Any], run: Callable[[Arrays, Call], Any], weights: Arrays) -> Any:
+        """Calls `convert(function, sample)`, where the function is `run` with its `weights`."""
+
+        def converted(weights: Arrays, sample: Call) -> Any:
+            return convert(functools.partial(run, weights), sample)
+
+        return one_device.call(converted, one_device.mesh_axes(self.arrays), weights, self.sample)
+
+    def packed(self) -> Arrays:
+        """The arrays with packed kernels. It refuses a model that is not a pure function."""
+        packed = frozen.pack_trained(*self)
+        Program.of(self.network, packed).check_stateless(self.network.trace(packed, self.sample))
+        return packed
 
 
-def _lower_for_c(trace: tracing.Tracer) -> nodes.Node:
+def _check(model: _Trained, actual: Any, path: Path) -> None:
+    """Raises unless the file's outputs on the sample, `actual`, are the trained model's."""
+    (_, arrays, sample), axes, suffix = model, one_device.mesh_axes(model.arrays), path.suffix.lower()
+    # A file that JAX runs rounds as the model does, on the same device. Any other is held to strict arithmetic.
+    if strict := suffix in (".c", ".onnx"):
+        run = jax.jit(model.run, compiler_options={"xla_allow_excess_precision": False})
+        with rounding.full_precision():
+            expected = jax.device_get(jax.tree.leaves(one_device.call(run, axes, arrays, sample)))
+    else:
+        expected = jax.device_get(jax.tree.leaves(jax.jit(model.run)(arrays, sample)))
+    if any((y != y).any() for y in expected):
+        raise ValueError(
+            f"{path} was not written: the model gives NaN on the sample, so the file cannot be checked. "
+            "Pass inputs on which it gives numbers."
+        )
+
+    def reruns(rows: np.ndarray) -> Iterator[list[Any]]:
+        call = sample
+        if strict and checking.count_rows(expected, sample.examples) > 4 * len(rows):  # It takes any batch size.
+            call = jax.tree.map(lambda x: np.asarray(x)[rows] if x.shape[:1] == (sample.examples,) else x, sample)
+            rows = np.arange(len(rows))
+        for outputs in rounding.reruns(model.run, axes, model.packed(), call, strict=strict):
+            yield checking.select_rows(outputs, rows, call.examples)
+
+    wrong = checking.wrong_rows(expected, jax.tree.leaves(actual), sample.examples, reruns)
+    if wrong.any():
+        raise ValueError(
+            f"{path} was not written: for {wrong.sum()} of {len(wrong)} examples, its outputs differ from the "
+            "trained model's. Look for infinity in the sample, and for code whose result depends on the number "
+            "of devices. If rounding decides many signs in most of the examples, pass more of them, from real data."
+        )
+
+
+def _lower_for_c(function: tracing.Function, sample: Call) -> list[nodes.Node]:
     try:
-        results = lowering.lower(trace)
-        inputs = [node for node in nodes.in_order(results) if node.op == "input"]
-        if (len(trace(1).call.arrays), len(inputs), len(results)) != (1, 1, 1):
-            raise nodes.Unsupported("other than one array as its input and one, computed from that, as its output")
+        return lowering.lower(function, *tracing.trace(function, sample))
     except nodes.Unsupported as error:
         raise ValueError(f"The model has {error}. C export lacks that: use .onnx or .stablehlo.") from error
-    return results[0]
 
 
-def _export_c(path: Path, frozen: FrozenModel, arrays: Arrays, sample: Call, names: Sequence[str] | None) -> None:
-    result, header = _converted(_lower_for_c, frozen, arrays, sample), path.with_suffix(".h")
-    texts = source.files(result, path, names)
-    with _saving.replacing(header) as scratch_header, _saving.replacing(path) as scratch:
+def _export_c(
+    model: _Trained, path: Path, metadata: Mapping[str, str], class_names: Sequence[str] | None, check: bool
+) -> None:
+    command = compiler.find() if check else None
+    results = model.on_one_device(_lower_for_c, model.run, model.packed())
+    inputs = [np.asarray(x) for x in model.sample.arrays]
+    code, header = source.files([x.shape[1:] for x in inputs], results, path, class_names, metadata)
+    with _saving.replacing(path.with_suffix(".h")) as scratch_header, _saving.replacing(path) as scratch:
         # The compiler looks for the header beside the source.
-        for file, text in ((scratch, texts[0]), (scratch_header, texts[1]), (scratch.with_suffix(".h"), texts[1])):
+        for file, text in ((scratch, code), (scratch_header, header), (scratch.with_suffix(".h"), header)):
             file.write_text(text, encoding="ascii")
-        if command := compiler.find():
-            actual = compiler.run(command, scratch, np.asarray(sample.arrays[0]), result.shape[1:])
-            checking.check(frozen, arrays, sample, actual, path, in_jax=False)
-        else:
-            warnings.warn(f"{path} was not checked, because no C compiler was found. Set CC to one.", stacklevel=4)
+        if command:
+            _check(model, compiler.run(command, scratch, inputs, [y.shape[1:] for y in results]), path)
+
+
+def _check_metadata(metadata: Any) -> None:
+    def is_entry(key: object, text: object) -> bool:
+        return isinstance(key, str) and isinstance(text, str) and bool(re.fullmatch(r"\w[\w.-]*", key, re.ASCII))
+
+    if not (isinstance(metadata, Mapping) and all(is_entry(*entry) for entry in metadata.items())):
+        raise TypeError("`metadata` must be a dict of strings, whose keys are made of ASCII letters, digits and `_.-`.")
 
 
 def export(
-    path: str | os.PathLike[str], open_model: Callable[[dict], tuple[Network, Arrays, Call | None]], kwargs: dict
+    path: str | os.PathLike[str],
+    open_model: Callable[[dict], tuple[Network, Arrays, Call | None]],
+    kwargs: dict,
+    metadata: Mapping[str, str] | None,
+    check_outputs: bool,
 ) -> None:
-    """`open_model` takes the model's keywords."""
+    """Writes the file. `open_model` takes the model's keywords."""
     path, suffix = Path(path), Path(path).suffix.lower()
     if suffix not in _FORMATS:
         raise ValueError(f"{path} names no known format. End it with one of {', '.join(_FORMATS)}.")
+    _check_metadata(metadata := {} if metadata is None else metadata)
     _saving.refuse_foreign(path, _FORMATS[suffix].is_ours)
     if suffix == ".c":
         source.prefix(path)
@@ -72,18 +132,20 @@ def export(
     network, arrays, sample = open_model(kwargs)
     if sample is None or not sample.examples:
         raise ValueError("`export` checks the file on sample inputs. Pass a batch of them after the path.")
-    sample = jax.tree.map(jnp.asarray, sample)
-    frozen = freeze(network, arrays, sample)
+    model = _Trained(network, arrays, jax.tree.map(jnp.asarray, sample))
     if suffix == ".c":
-        return _export_c(path, frozen, arrays, sample, class_names)
+        return _export_c(model, path, metadata, class_names, check_outputs)
     with _saving.replacing(path) as scratch:
-        actual: Any
         if suffix == ".safetensors":
-            frozen.save(scratch)
-            loaded = loading.load(scratch, network, arrays, sample, check_outputs=False)
-            actual = loaded._program.compiled(loaded.arrays, sample)
+            frozen.save(frozen.freeze(*model), scratch, metadata)
+        elif suffix == ".onnx":
+            convert = functools.partial(onnx.convert, metadata=metadata)
+            scratch.write_bytes(model.on_one_device(convert, model.run, model.packed()))
         else:
-            exporter = _FORMATS[suffix]
-            scratch.write_bytes(_converted(exporter.convert, frozen, arrays, sample))
-            actual = exporter.run(scratch.read_bytes(), sample.arrays)
-        checking.check(frozen, arrays, sample, actual, path, in_jax=suffix != ".onnx")
+            convert, folded = functools.partial(stablehlo.convert, metadata=metadata), frozen.freeze(*model)
+            scratch.write_bytes(model.on_one_device(convert, folded._program.run, folded.arrays))
+        if check_outputs and suffix == ".safetensors":
+            loaded = loading.load(scratch, *model, check_outputs=False)
+            _check(model, loaded._program.compiled(loaded.arrays, model.sample), path)
+        elif check_outputs:
+            _check(model, _FORMATS[suffix].run(scratch.read_bytes(), model.sample.arrays), path)

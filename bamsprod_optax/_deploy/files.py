@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from bamsprod_optax import _saving
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy.folding import Fold
 
-FORMAT, VERSION = _saving.PRODUCER, 2
+FORMAT, VERSION = _saving.PRODUCER, 3
 _TEXTS = "folds", "layers", "rounding", "fingerprint"  # Version 1 has the first two.
 
 
@@ -22,6 +23,7 @@ class Contents(NamedTuple):
     folds: dict[str, Fold]
     settings: dict[str, dict[str, Any]]
     fingerprint: dict[str, Any] | None
+    version: int = VERSION
 
 
 def is_ours(path: Path) -> bool:
@@ -39,14 +41,17 @@ def _checksum(arrays: dict[str, np.ndarray], metadata: dict[str, str]) -> str:
     return str(value)
 
 
-def write(path: str | os.PathLike[str], contents: Contents) -> None:
+def write(path: str | os.PathLike[str], contents: Contents, extra: Mapping[str, str]) -> None:
+    """Writes the file atomically, with the user's `extra` metadata."""
+    if taken := extra.keys() & {*_TEXTS, "format", "version", "crc32"}:
+        raise ValueError(f"The file's format uses the metadata key {min(taken)!r}. Choose another.")
     _saving.refuse_foreign(Path(path), is_ours)
     arrays = {name: np.array(array, order="C") for name, array in contents.arrays.items()}
     norms, rounding = ({layer: fold[field] for layer, fold in contents.folds.items()} for field in range(2))
     parts = norms, contents.settings, rounding, contents.fingerprint
     metadata = {name: json.dumps(part, separators=(",", ":")) for name, part in zip(_TEXTS, parts, strict=True)}
     metadata |= dict(format=FORMAT, version=str(VERSION), crc32=_checksum(arrays, metadata))
-    data = optional_import("safetensors.numpy", "export").save(arrays, metadata)
+    data = optional_import("safetensors.numpy", "export").save(arrays, {**extra, **metadata})
     with _saving.replacing(path) as scratch:
         scratch.write_bytes(data)
 
@@ -72,6 +77,5 @@ def read(path: str | os.PathLike[str]) -> Contents:
         raise ValueError(f"{path} is damaged: its checksum does not match. Copy or save it again.")
     norms, settings, rounding, fingerprint = (json.loads(metadata.get(name, "null")) for name in _TEXTS)
     dtypes = {layer: tuple(names) for layer, names in (rounding or {}).items() if names is not None}
-    return Contents(
-        arrays, {layer: Fold(norm, dtypes.get(layer)) for layer, norm in norms.items()}, settings, fingerprint
-    )
+    folds = {layer: Fold(norm, dtypes.get(layer)) for layer, norm in norms.items()}
+    return Contents(arrays, folds, settings, fingerprint, int(metadata["version"]))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from bamsprod_optax._deploy import one_device
+from bamsprod_optax._deploy import checking, one_device, rounding
 from bamsprod_optax._deploy.program import Program
-from bamsprod_optax._model.calls import Call, settings_in
+from bamsprod_optax._model.calls import Call, settings_in, shapes_of
 from bamsprod_optax._model.network import Arrays
 
 Fingerprint = dict[str, Any]  # JSON; docs/deployment.md lists its keys
 
-_ROWS, _MOST_VALUES, _PROJECTIONS = 16, 2**22, 3
+_ROWS, _MOST_VALUES, _MOST_FEATURES = 32, 2**22, 256  # of the inputs
+_PROJECTIONS, _PICKS = 3, 16  # of each row of an output
 _CONTAINERS = {"tuple": tuple, "list": list}
 
 
@@ -41,104 +42,132 @@ def _decode(value: Any) -> Any:
     return {key: _decode(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _synthetic(seed: int, shape: list[int], dtype: str, rows: int) -> ArrayLike:
-    """Rows grow from 0.1 to 300, since a model may expect any units and a change may show at any size."""
+def _coarse_range(x: np.ndarray) -> list[list[float]]:
+    """The least and greatest value of each feature, rounded outwards so that the file does not hold the sample."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):  # Wider integers could lie outside a vocabulary.
+        return [[float(x.min())], [float(x.max())]]
+    features = x.shape[-1] if x.ndim > 1 and x.shape[-1] <= _MOST_FEATURES else 1
+    values = np.ma.masked_invalid(x.astype(np.float64).reshape(-1, features))
+    low, high = values.min(0).filled(0), values.max(0).filled(0)
+    step = 2.0 ** np.floor(np.log2(np.where(high > low, (high - low) / 4, np.abs(high) / 2).clip(2.0**-126)))
+    return [(np.floor(low / step) * step).tolist(), (np.ceil(high / step) * step).tolist()]
+
+
+def input_ranges(sample: Call) -> list[Any]:
+    """For each array of the sample, its range, or `None` if it has no real values."""
+
+    def has_range(x: Any) -> bool:
+        is_concrete = not isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) and np.size(x) > 0
+        return is_concrete and any(jnp.issubdtype(jnp.result_type(x), kind) for kind in (jnp.floating, jnp.integer))
+
+    return [_coarse_range(np.asarray(x)) if has_range(x) else None for x in sample.arrays]
+
+
+def _synthetic(seed: int, shape: list[int], dtype: str, rows: int, bounds: list[Any] | None) -> ArrayLike:
+    """Even rows lie within `bounds`. Other rows grow from 0.1 to 300, since a change may show at any size."""
     random = np.random.RandomState(seed)  # NumPy promises never to change this stream.
     if dtype.startswith("key"):
         return jax.random.split(jax.random.key(seed), tuple(shape))
-    sizes = np.logspace(-1, 2.5, rows).reshape(-1, *[1] * (len(shape) - 1)) if shape[:1] == [rows] and rows > 1 else 1
-    if jnp.issubdtype(jnp.dtype(dtype), jnp.inexact):
-        return np.asarray(random.normal(size=shape) * sizes).astype(jnp.dtype(dtype))
+    is_batch, is_real = shape[:1] == [rows] and rows > 1, jnp.issubdtype(jnp.dtype(dtype), jnp.inexact)
+    sizes = np.logspace(-1, 2.5, rows).reshape(-1, *[1] * (len(shape) - 1)) if is_batch else 1
     limits = 2 if dtype == "bool" else np.clip(sizes, 2, 127)
-    return np.asarray(random.uniform(size=shape) * limits // 1).astype(dtype)
+    values = np.asarray(random.normal(size=shape) * sizes if is_real else random.uniform(size=shape) * limits // 1)
+    if bounds is not None:
+        low, high = map(np.squeeze, bounds)
+        inside = random.uniform(low, high, shape) if is_real else random.uniform(low, high + 1, shape) // 1
+        chosen = np.s_[::2] if is_batch else ...
+        values[chosen] = np.asarray(inside)[chosen]
+    return values.astype(jnp.dtype(dtype))
 
 
-def _digest(program: Program, arrays: Arrays, call: Call, found: Fingerprint) -> list[dict[str, Any]]:
-    """For each row of each output: its size, and a few random projections."""
+def _synthetic_call(call: Call, saved: Fingerprint) -> Call:
+    ranges = saved.get("ranges") or [None] * len(saved["inputs"])
+    inputs = enumerate(zip(saved["inputs"], ranges, strict=True))
+    return call.with_arrays(
+        [_synthetic(seed, shape, dtype, saved["rows"], bounds) for seed, ((shape, dtype), bounds) in inputs]
+    )
 
+
+def _outputs(program: Program, arrays: Arrays, call: Call, saved: Fingerprint) -> list[np.ndarray]:
     def run(arrays: Arrays) -> Any:
-        inputs = [_synthetic(seed, shape, dtype, found["rows"]) for seed, (shape, dtype) in enumerate(found["inputs"])]
-        with jax.default_matmul_precision("highest"):
-            return jax.device_get(program.compiled(arrays, call.with_arrays(inputs)))
+        return jax.device_get(program.compiled(arrays, _synthetic_call(call, saved)))
 
-    digests = []
-    for output in jax.tree.leaves(one_device.call(run, found["mesh"], arrays)):
-        rows = found["rows"] if output.shape[:1] == (found["rows"],) else 1
-        values = np.stack([output.real, output.imag], -1) if np.iscomplexobj(output) else output
-        # A bounded stand-in for what is not finite: a masked logit must not drown the others.
-        values = np.asarray(values, np.float64).reshape(rows, values.size // rows)
-        values = np.where(np.abs(values) < 1e8, values, np.sign(np.nan_to_num(values, nan=1)))
-        directions = np.random.RandomState(0).normal(size=(values.shape[1], _PROJECTIONS))
-        table = np.column_stack([np.linalg.norm(values, axis=1), values @ directions])
-        real = jnp.issubdtype(output.dtype, jnp.inexact)
-        tolerance = max(1e-4, 4 * float(jnp.finfo(output.dtype).eps)) if real else 1e-5
-        rounded = [[float(f"{value:.7g}") for value in row] for row in table]
-        digests.append({"shape": list(output.shape), "tolerance": tolerance, "rows": rounded})
-    return digests
+    with rounding.full_precision():
+        return jax.tree.leaves(one_device.call(run, saved["mesh"], arrays))
 
 
-def _guesses(program: Program) -> Iterator[Call]:
-    """For a model that was frozen without a sample and never called: one input, of a shape that its kernels suggest."""
-    shapes = [like.shape for like in program.network.shapes.values() if like.ndim > 1]
-    widths = sorted({size for shape in shapes for size in (shape[0], shape[-2])})
-    for middle in ((), (8,), (32, 32), (28, 28), (8, 8)):
-        for width in widths[:8]:
-            yield Call.of([jax.ShapeDtypeStruct((_ROWS, *middle, width), jnp.float32)], {})
-    yield Call.of([jax.ShapeDtypeStruct((_ROWS, 8), jnp.int32)], {})
+def _digest(output: np.ndarray, saved: Fingerprint) -> np.ndarray:
+    """For each row: a few values as they are, after a norm and projections of all of them if there are more."""
+    values = checking.as_table(output, checking.count_rows([output], saved["rows"]))
+    bounded = np.sign(np.nan_to_num(values, nan=1))
+    values = np.where(np.isfinite(values), values, bounded)  # JSON has no infinity.
+    width, picks = values.shape[1], saved.get("picks", 0)  # Version 2 has none.
+    if 0 < width <= picks:
+        return values
+    summed = np.where(np.abs(values) < 1e8, values, bounded)  # A masked logit must not drown the others.
+    random = np.random.RandomState(0)
+    projections = summed @ random.normal(size=(width, _PROJECTIONS))
+    return np.column_stack([np.linalg.norm(summed, axis=1), projections, values[:, random.permutation(width)[:picks]]])
 
 
-def _calls(program: Program) -> Iterator[Call]:
-    if (sample := program.sample) is None:
-        yield from _guesses(program)
-        return
+def _calls(program: Program) -> list[Call]:
+    """The shapes to try, in order."""
+    if (sample := program.sample or program.network.guess_call(program.network.shapes | program.packed)) is None:
+        return []
     per_row = sum(like.size for like in sample.arrays) / max(sample.examples, 1)
-    yield sample.with_batch(max(1, min(_ROWS, math.floor(_MOST_VALUES / max(per_row, 1)))))
-    yield sample
-
-
-def _platform() -> str:
-    return f"{jax.local_devices()[0].device_kind}, jax {jax.__version__}"
+    return [sample.with_batch(max(1, min(_ROWS, math.floor(_MOST_VALUES / max(per_row, 1))))), sample]
 
 
 def take(program: Program, arrays: Arrays) -> Fingerprint | None:
+    """The model's fingerprint, or `None` with a warning if it runs on no synthetic input."""
     sample = program.sample
     for call in _calls(program):
-        found: Fingerprint = {
+        saved: Fingerprint = {
             "inputs": [[list(like.shape), str(like.dtype)] for like in call.arrays],
+            "ranges": program.input_ranges,
             "rows": call.examples,
+            "picks": _PICKS,
             "mesh": one_device.mesh_axes(arrays),
-            "platform": _platform(),
             "arguments": None,
             "keywords": {},
         }
         with contextlib.suppress(TypeError):
-            found["arguments"] = _encode(call.arguments())
+            saved["arguments"] = _encode(call.arguments())
         for name, value in settings_in(program.network.keywords).items():
             with contextlib.suppress(TypeError):
-                found["keywords"][name] = _encode(value)
+                saved["keywords"][name] = _encode(value)
         try:
-            return found | {"outputs": _digest(program, arrays, call, found)}
+            outputs = _outputs(program, arrays, call, saved)
         except Exception:  # The model's own code may refuse a shape in any way.
             continue
         finally:
-            program.sample = sample  # A guess is no sample.
+            program.sample = sample  # Guessed shapes are not cached.
+        tables = ([[float(f"{value:.8g}") for value in row] for row in _digest(y, saved)] for y in outputs)
+        return saved | {"outputs": [dict(shape=y.shape, rows=rows) for y, rows in zip(outputs, tables, strict=True)]}
     warnings.warn(
         "The model did not run on synthetic inputs, so `load` can check only its layers, not the code between them. "
         "Give `freeze` a sample, or call the frozen model once before saving it.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return None
 
 
-def keywords(found: Fingerprint | None) -> dict[str, Any]:
+def keywords(saved: Fingerprint | None) -> dict[str, Any]:
     """The settings that the model was frozen with, such as `train=False`."""
-    return _decode(found["keywords"]) if found else {}
+    return _decode(saved["keywords"]) if saved else {}
 
 
-def difference(program: Program, arrays: Arrays, found: Fingerprint, sample: Call | None) -> str | None:
-    """How the model's outputs differ from those in the file, if they do."""
-    call = Call.of(*_decode(found["arguments"])) if found["arguments"] else sample
-    if call is None or len(call.arrays) != len(found["inputs"]):
+def saved_call(saved: Fingerprint, sample: Call | None) -> Call | None:
+    """The shapes of the fingerprint's call. `sample` gives its structure if the file could not."""
+    call = Call.of(*_decode(saved["arguments"])) if saved["arguments"] else sample
+    if call is None or len(call.arrays) != len(saved["inputs"]):
+        return None
+    return shapes_of(_synthetic_call(call, saved))
+
+
+def difference(program: Program, arrays: Arrays, saved: Fingerprint, call: Call | None) -> str | None:
+    """Describes how the model's outputs differ from those in the file, if they do. `call` is the `saved_call`."""
+    if call is None:
         warnings.warn(
             "The model's outputs were not checked against the file, which cannot describe its inputs' classes. "
             "Give `load` a sample like the one that it was frozen with.",
@@ -146,17 +175,26 @@ def difference(program: Program, arrays: Arrays, found: Fingerprint, sample: Cal
         )
         return None
     try:
-        ours = _digest(program, arrays, call, found)
+        outputs = _outputs(program, arrays, call, saved)
     except Exception as error:  # As in `take`.
-        return f"it does not run on the inputs that the saved model took, {found['inputs']} ({error})"
-    here, saved = ([digest["shape"] for digest in side] for side in (ours, found["outputs"]))
-    if here != saved:
-        return f"its outputs have the shapes {saved} in the file, but {here} here"
-    # Rounding just before a sign can change a whole row, and other hardware rounds otherwise.
-    allowed = 1 / _ROWS if found["platform"] == _platform() else 1 / 2
-    for new, old in zip(ours, found["outputs"], strict=True):
-        rows, expected = np.array(new["rows"]), np.array(old["rows"])
-        differing = np.mean((np.abs(rows - expected) > old["tolerance"] * expected[:, :1]).any(1))
-        if differing > allowed:
-            return f"its outputs differ from the saved model's on {differing:.0%} of a synthetic batch"
+        return f"it does not run on the inputs that the saved model took, {saved['inputs']} ({error})"
+    here, there = [list(y.shape) for y in outputs], [output["shape"] for output in saved["outputs"]]
+    if here != there:
+        return f"its outputs have the shapes {there} in the file, but {here} here"
+
+    def digests(outputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [_digest(y, saved) for y in outputs]
+
+    def reruns(rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        for run in rounding.reruns(program.run, saved["mesh"], arrays, _synthetic_call(call, saved)):
+            yield checking.select_rows(digests(run), rows, saved["rows"])
+
+    recorded = [np.array(output["rows"]) for output in saved["outputs"]]
+    # Version 2 states a tolerance, relative to each row's norm.
+    stated = zip(saved["outputs"], recorded, strict=True)
+    least = [np.broadcast_to(output.get("tolerance", 0) * rows[:, :1], rows.shape) for output, rows in stated]
+    dtypes = [y.dtype if jnp.issubdtype(y.dtype, jnp.inexact) else np.float32 for y in outputs]
+    wrong = checking.wrong_rows(recorded, digests(outputs), saved["rows"], reruns, dtypes=dtypes, least=least)
+    if wrong.any():
+        return f"its outputs differ from the saved model's on {wrong.mean():.0%} of a synthetic batch"
     return None

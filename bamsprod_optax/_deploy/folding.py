@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from bamsprod_optax._deploy.bisection import find_steps
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.geometry import Conv, Dense
 from bamsprod_optax._model.network import Arrays, Network, Trace, join, owner
@@ -131,40 +133,24 @@ def still_read(trace: Trace, chains: Iterable[Chain]) -> frozenset[str]:
 
 def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
     """Bisects each channel's sums, up to ±`largest`, through the model's own arithmetic, so as to keep its rounding."""
-    constants = [
-        atom
-        for equation, index in chain.links
-        for atom in graph.inputs(equation)
-        if atom is not graph.inputs(equation)[index]
-    ]
+    operands = ((graph.inputs(equation), index) for equation, index in chain.links)
+    constants = [atom for atoms, index in operands for atom in atoms if atom is not atoms[index]]
     first, index = chain.links[0]
-    *batch, channels = graph.shape(graph.inputs(first)[index])
+    sums_variable = graph.inputs(first)[index]
+    *batch, channels = graph.shape(sums_variable)
 
     @jax.jit
-    def bisect(inputs: list[Any]) -> tuple[jax.Array, jax.Array]:
+    def is_positive(inputs: list[Any], sums: jax.Array) -> jax.Array:
         values = dict(zip(map(id, constants), graph.replay(trace.jaxpr, inputs, wanted=constants), strict=True))
+        y = sums.astype(graph.dtype(sums_variable)).reshape(*[1] * len(batch), channels)
+        for equation, _ in chain.links:
+            (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in graph.inputs(equation)])
+        return y.ravel() >= 0
 
-        def positive(sums: jax.Array) -> jax.Array:
-            y = sums.astype(graph.dtype(graph.inputs(first)[index])).reshape(*[1] * len(batch), channels)
-            for equation, _ in chain.links:
-                (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in graph.inputs(equation)])
-            return y.ravel() >= 0
-
-        top = jnp.full(channels, largest, jnp.int32)
-        inverted = positive(-top) > positive(top)
-        top = jnp.where(inverted, top, top)  # It takes the channels' sharding, as the loop's carry must.
-
-        def halve(_: jax.Array, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            low, high = bounds
-            middle = (low + high) // 2
-            fires = positive(middle) != inverted
-            return jnp.where(fires, low, jnp.minimum(middle + 1, high)), jnp.where(fires, middle, high)
-
-        return jax.lax.fori_loop(0, (2 * largest + 2).bit_length(), halve, (-top, top + 1))[1], inverted
-
-    abstract = (isinstance(value, jax.ShapeDtypeStruct) for value in trace.inputs)
-    found = bisect([None if skip else value for value, skip in zip(trace.inputs, abstract, strict=True)])
-    return dict(zip((join(chain.fold.norm, name) for name in ("threshold", "inverted")), found, strict=True))
+    inputs = [None if isinstance(value, jax.ShapeDtypeStruct) else value for value in trace.inputs]
+    threshold, inverted = find_steps(lambda sums: is_positive(inputs, sums.astype(np.int32)), channels, largest)
+    norm = chain.fold.norm
+    return {join(norm, "threshold"): jnp.asarray(threshold, jnp.int32), join(norm, "inverted"): jnp.asarray(inverted)}
 
 
 def run(trace: Trace, chains: Sequence[Chain], arrays: Arrays) -> Any:

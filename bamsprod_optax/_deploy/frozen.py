@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -37,15 +38,19 @@ class FrozenModel:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, atomically. `load` reads it."""
-        program = self._program
-        check = fingerprint.take(program, self.arrays)
-        files.write(path, files.Contents(self.arrays, program.folds, program.settings(), check))
+        save(self, path, {})
 
     def __repr__(self) -> str:
         size = sum(array.size * array.dtype.itemsize for array in self.arrays.values())
         return (
             f"FrozenModel({len(self._program.packed)} packed layers, {len(self._program.folds)} folded, {size:,} bytes)"
         )
+
+
+def save(frozen: FrozenModel, path: str | os.PathLike[str], metadata: Mapping[str, str]) -> None:
+    program, arrays = frozen._program, frozen.arrays
+    contents = files.Contents(arrays, program.folds, program.settings(), fingerprint.take(program, arrays))
+    files.write(path, contents, metadata)
 
 
 def choose_folds(program: Program, trace: Trace) -> dict[str, folding.Chain]:
@@ -64,19 +69,25 @@ def choose_folds(program: Program, trace: Trace) -> dict[str, folding.Chain]:
         chains = safe
 
 
-def freeze(network: Network, arrays: Arrays, sample: Call | None) -> FrozenModel:
+def pack_trained(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
+    """Packs the kernels, and refuses arrays that are abstract or hold NaN."""
     for name, array in arrays.items():
         for leaf in jax.tree.leaves(array):
             if isinstance(leaf, jax.ShapeDtypeStruct):
                 raise TypeError(f"{name!r} has a shape but no values. Freeze the trained model, or `load` a file.")
             if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.isnan(leaf).any():
                 raise ValueError(f"{name!r} holds NaN, so training diverged. Freeze an earlier checkpoint.")
-    packed = weights.pack(network, arrays, sample)
+    return weights.pack(network, arrays, sample)
+
+
+def freeze(network: Network, arrays: Arrays, sample: Call | None) -> FrozenModel:
+    packed = pack_trained(network, arrays, sample)
     program = Program.of(network, packed)
     stored = program.store(packed)
     if sample is None:
         return FrozenModel(stored, program)
     trace, program.sample = program.trace(stored, sample), shapes_of(sample)
+    program.input_ranges = fingerprint.input_ranges(sample)
     program.check_stateless(trace)
     for layer, chain in choose_folds(program, trace).items():
         kernel = program.packed[network.kernels[layer].name]

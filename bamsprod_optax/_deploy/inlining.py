@@ -1,5 +1,6 @@
 """Replays a graph as plain primitives: no nested calls, scans, platform branches, labels or shardings."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 from bamsprod_optax._model import graph
 
 # Their results are among their operands' values, so they need no rounding.
-_EXACT = *graph.SLICES, "reshape", "transpose", "pad", "concatenate", "select_n", "max", "min", "reduce_window_max"
+EXACT = *graph.SLICES, "reshape", "transpose", "pad", "concatenate", "select_n", "max", "min", "reduce_window_max"
 
 
 def _unroll(scan: graph.Equation, operands: Sequence[Any], run: Callable[..., list[Any]]) -> list[Any]:
@@ -30,7 +31,7 @@ def _is_bfloat16(dtype: object) -> bool:
 
 
 def widened(x: Any) -> Any:
-    """float32 in place of bfloat16, which neither C nor ONNX Runtime computes in."""
+    """Converts bfloat16 to float32, because neither C nor ONNX Runtime computes in it."""
     if not _is_bfloat16(x.dtype):
         return x
     return jax.ShapeDtypeStruct(x.shape, np.float32) if isinstance(x, jax.ShapeDtypeStruct) else x.astype(np.float32)
@@ -45,10 +46,17 @@ def inline(
     inputs: Sequence[Any],
     rewrites: Mapping[str, Any],
     rounding: Callable[[jax.Array], jax.Array] | None = None,
+    perturb: Callable[..., Any] | None = None,
 ) -> list[Any]:
-    """`rewrites` gives a function to call in place of a primitive, by its name.
+    """Evaluates `jaxpr` on `inputs`.
 
-    Given `rounding`, each bfloat16 value is a float32 that has passed through it.
+    Args:
+        jaxpr: The graph.
+        inputs: Its inputs.
+        rewrites: Functions to call in place of primitives, by name.
+        rounding: If given, each bfloat16 value is a float32 that has passed through it.
+        perturb: Changes each result, before any rounding. It takes the primitive's name, the operands, the result,
+            its original dtype, and a function that evaluates the primitive on other operands.
     """
 
     def run(jaxpr: graph.Jaxpr, inputs: Sequence[Any]) -> list[Any]:
@@ -75,8 +83,12 @@ def inline(
             return run(bodies[0], operands)
         else:
             unsharded = {key: None for key in ("sharding", "out_sharding") if key in params}
-            results = graph.bind_with(equation, operands, params | unsharded)
-        if not rounding or name in (*_EXACT, *graph.IDENTITIES):
+            evaluate = functools.partial(graph.bind_with, equation, params=params | unsharded)
+            results = evaluate(operands)
+            if perturb:
+                dtypes = map(graph.dtype, graph.outputs(equation))
+                results = [perturb(name, operands, y, d, evaluate) for y, d in zip(results, dtypes, strict=True)]
+        if not rounding or name in (*EXACT, *graph.IDENTITIES):
             return results
         halves = (_is_bfloat16(graph.dtype(variable)) for variable in graph.outputs(equation))
         return [rounding(y) if half else y for y, half in zip(results, halves, strict=True)]

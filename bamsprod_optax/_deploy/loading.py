@@ -48,16 +48,22 @@ def _array_mismatch(ours: Arrays, saved: Arrays) -> str | None:
     return None
 
 
+def _recorded_batch_scales(contents: files.Contents) -> bool:
+    """Whether the file's outputs come from a release in which an input's scale spanned the batch."""
+    encodings = filter(None, (settings.get("input_encoding") for settings in contents.settings.values()))
+    return contents.version < 3 and any(scale in ("tensor", "output", "group") for _, scale in encodings)
+
+
 def load(
     path: str | os.PathLike[str], network: Network, arrays: Arrays, sample: Call | None, check_outputs: bool = True
 ) -> FrozenModel:
-    """Only the shapes and the placement of `arrays` are read."""
+    """Opens a file as a model of `network`. Only the shapes and the placement of `arrays` are read."""
     contents = files.read(path)
 
-    def refuse(problem: str | None, cure: str = "") -> None:
+    def refuse(problem: str | None, advice: str = "") -> None:
         if problem:
             raise ValueError(
-                f"{path} was saved from a different model: {problem}. Build the model as it was then.{cure}"
+                f"{path} was saved from a different model: {problem}. Build the model as it was then.{advice}"
             )
 
     network = dataclasses.replace(network, keywords=fingerprint.keywords(contents.fingerprint) | network.keywords)
@@ -67,9 +73,12 @@ def load(
         refuse("it folds layers that cannot fold here")
     program.folds, program.unused = contents.folds, program.quantizer_variables() - contents.arrays.keys()
     refuse(_array_mismatch(program.shapes(), contents.arrays))
-    if contents.fingerprint and check_outputs:
-        cure = " If it is the same, and this hardware only rounds otherwise, pass `check_outputs=False`."
-        refuse(fingerprint.difference(program, contents.arrays, contents.fingerprint, sample), cure)
+    if saved := contents.fingerprint:
+        call = fingerprint.saved_call(saved, sample)
+        program.sample, program.input_ranges = call, saved.get("ranges") if call else None  # For saving it again.
+        if check_outputs and not _recorded_batch_scales(contents):
+            advice = " If it is the same, and this hardware only rounds otherwise, pass `check_outputs=False`."
+            refuse(fingerprint.difference(program, contents.arrays, saved, call), advice)
     places = {name: sharding.placement(x) for name, x in arrays.items() if not is_packed(x)}
     places = {name: place for name, place in places.items() if place and isinstance(place.mesh, jax.sharding.Mesh)}
     return FrozenModel({name: jax.device_put(x, places.get(name)) for name, x in contents.arrays.items()}, program)

@@ -27,6 +27,7 @@ class Program:
     spare: Arrays | None = None
     unused: frozenset[str] = frozenset()  # the variables of packed kernels' quantizers, if nothing else reads them
     sample: Call | None = None  # the shapes of a call that works
+    input_ranges: list[Any] | None = None  # of the sample, for the fingerprint
     # Over all calls so far: one may write a variable that another reads.
     read: set[str] = dataclasses.field(default_factory=set)
     written: set[str] = dataclasses.field(default_factory=set)

@@ -1,7 +1,9 @@
 """Writes and runs `jax.export`'s files."""
 
 import contextlib
-from collections.abc import Sequence
+import io
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ import jax.export
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._deploy import one_device
 from bamsprod_optax._deploy.inlining import inline
-from bamsprod_optax._deploy.tracing import Tracer
+from bamsprod_optax._deploy.tracing import Function, trace
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 
@@ -24,10 +26,10 @@ def is_ours(path: Path) -> bool:
     return False
 
 
-def convert(trace: Tracer) -> bytes:
-    """The file takes the arguments that hold arrays. Flags and settings are built in."""
+def convert(function: Function, sample: Call, metadata: Mapping[str, str]) -> bytes:
+    """Returns a file that takes the arguments that hold arrays. Flags and settings are built in."""
     optional_import("flatbuffers", "export")
-    jaxpr, free, result = trace(None)
+    jaxpr, free, result = trace(function, sample)
     args, kwargs = free.arguments()
     args = tuple(value for value in args if Call.of([value], {}).arrays)
     kwargs = {name: value for name, value in kwargs.items() if Call.of((), {name: value}).arrays}
@@ -47,7 +49,12 @@ def convert(trace: Tracer) -> bytes:
             f"The model holds a mesh of {exported.nr_devices} devices, so its file would need as many. Let it take "
             "the mesh from `jax.set_mesh`, by naming only `PartitionSpec`s, or export it as .safetensors."
         )
-    return bytes(exported.serialize())
+    data = io.BytesIO(exported.serialize())
+    if metadata:  # `jax.export` has no place for it, but ignores what follows its own data.
+        with zipfile.ZipFile(data, "a") as archive:
+            for key, text in metadata.items():
+                archive.writestr(zipfile.ZipInfo(key), text)
+    return data.getvalue()
 
 
 def run(data: bytes, inputs: Sequence[Any]) -> Any:

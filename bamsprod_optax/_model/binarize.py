@@ -65,7 +65,7 @@ def choose(
     if not (quantizers is None or callable(quantizers)):
         raise TypeError(f"`quantizers` is {quantizers!r}. {_FACTORY_EXAMPLE}")
     check_pad_value(pad_value)
-    plan, left = {}, {}
+    plan, left = Plan(), {}
     for path, layer in layers.items():
         form = form_of(layer, forms)
         is_einsum = hasattr(layer, "einsum_str")

@@ -17,9 +17,9 @@ from bamsprod_optax._quant.quantizers import SIGN_INPUT
 
 _NEVER_NEGATIVE = "abs", "exp", "exp2", "logistic", "square", "sqrt", "rsqrt"
 # Their results have the signs of their first operand.
-_KEEP_SIGN = *graph.IDENTITIES, *graph.SLICES, "reshape", "transpose", "rev", "gather", "split", "unstack", "tile"
-_KEEP_SIGN += "convert_element_type", "stop_gradient", "tanh", "log1p", "round", "floor", "ceil"
-_KEEP_SIGN += tuple(f"reduce{kind}_{name}" for kind in ("", "_window") for name in ("sum", "max", "min"))
+_KEEP_SIGN = {*graph.IDENTITIES, *graph.SLICES, "reshape", "transpose", "rev", "gather", "split", "unstack", "tile"}
+_KEEP_SIGN |= {"convert_element_type", "stop_gradient", "tanh", "log1p", "round", "floor", "ceil"}
+_KEEP_SIGN |= {f"reduce{kind}_{name}" for kind in ("", "_window") for name in ("sum", "max", "min")}
 # Their results have the signs of any operand.
 _JOIN_SIGNS = "add", "add_any", "min", "concatenate", "stack", "pad"
 

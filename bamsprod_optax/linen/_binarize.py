@@ -137,11 +137,12 @@ def binarize(
         return (*path[:-1], BINARY_KERNEL) if path[-1] == "kernel" and "/".join(path[1:-1]) in plan else path
 
     flat = {renamed(path): value for path, value in traverse_util.flatten_dict(variables).items()}
-    converted, anything = traverse_util.unflatten_dict(flat), kwargs | {"mutable": True, "rngs": jax.random.key(0)}
+    converted = traverse_util.unflatten_dict(flat)
+    any_mode: dict[str, Any] = kwargs | {"mutable": True, "rngs": jax.random.key(0)}
     if any(isinstance(option, nn.Module) for options in plan.values() for option in options.values()):
         # The call creates the quantizers' own variables. A learned scale starts from the trained kernel.
-        created = traverse_util.flatten_dict(binary.apply(converted, *sample, **anything)[1])
+        created = traverse_util.flatten_dict(binary.apply(converted, *sample, **any_mode)[1])
         converted = traverse_util.unflatten_dict({p: x for p, x in created.items() if _QUANTIZERS & set(p)} | flat)
     if takes_signs(plan):
-        refuse_constant_signs(*open_model(binary, converted, sample, anything), plan)
+        refuse_constant_signs(*open_model(binary, converted, sample, any_mode), plan)
     return binary, core.freeze(converted) if isinstance(variables, core.FrozenDict) else converted

@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -102,10 +102,16 @@ def freeze(model: nn.Module, variables: VariableDict, *sample: Any, **kwargs: An
 
 
 def export(
-    model: nn.Module, variables: VariableDict, path: str | os.PathLike[str], *sample: Any, **kwargs: Any
+    model: nn.Module,
+    variables: VariableDict,
+    path: str | os.PathLike[str],
+    *sample: Any,
+    metadata: Mapping[str, str] | None = None,
+    check_outputs: bool = True,
+    **kwargs: Any,
 ) -> None:
     """As `bamsprod_optax.nnx.export`."""
-    exporting.export(path, functools.partial(open_model, model, variables, sample), kwargs)
+    exporting.export(path, functools.partial(open_model, model, variables, sample), kwargs, metadata, check_outputs)
 
 
 def load(

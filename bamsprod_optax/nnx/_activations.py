@@ -55,6 +55,8 @@ class RPReLU(nnx.Module):
 class KernelScale(nnx.Module):
     """A kernel quantizer whose parameter, `log_scale`, is made from the kernel of the first layer that takes it."""
 
+    log_scale: nnx.Param
+
     def _initial(self, w: jax.Array) -> jax.Array:
         raise NotImplementedError
 

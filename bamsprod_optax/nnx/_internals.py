@@ -119,7 +119,7 @@ def _apply_module(graph: nnx.GraphDef, structure: Any, streams: list[Any], varia
 
 def _as_function(names: Mapping[int, str], quantizer: nnx.Module) -> tuple[Any, tuple[str, ...]]:
     """A `ModuleSplitter`, given the model's name for each variable by its `id`."""
-    graph, streams, state = nnx.split(quantizer, nnx.RngState, ...)
+    graph, streams, state = nnx.split(quantizer, nnx.RngState, ...)  # type: ignore[misc]
     own = _variable_names(quantizer)
     by_own_name = {name: names[key] for key, name in own.items()}
     structure = jax.tree.structure((streams, state))

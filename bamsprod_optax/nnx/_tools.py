@@ -5,7 +5,7 @@ Each function runs a copy of the model in evaluation mode, and passes it `sample
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import optax
@@ -136,18 +136,26 @@ def freeze(model: nnx.Module, *sample: Any, **kwargs: Any) -> FrozenModel:
     return frozen.freeze(*open_model(model, sample, kwargs))
 
 
-def export(model: nnx.Module, path: str | os.PathLike[str], *sample: Any, **kwargs: Any) -> None:
+def export(
+    model: nnx.Module,
+    path: str | os.PathLike[str],
+    *sample: Any,
+    metadata: Mapping[str, str] | None = None,
+    check_outputs: bool = True,
+    **kwargs: Any,
+) -> None:
     """Freezes `model` into a file, and keeps the file only if it agrees with `model` on `sample`.
 
     Args:
         model: The trained or packed model.
         path: Its suffix picks the format: `.safetensors` for `load`, or `.c`, `.onnx` or `.stablehlo`, which
-            run without this library at any batch size. A `.c` file comes with a `.h` file. If there is no
-            C compiler to check it with, a warning says so.
+            run without this library at any batch size. A `.c` file comes with a `.h` file.
         *sample: A batch of real inputs.
+        metadata: Strings to store in the file, by name.
+        check_outputs: `False` keeps the file without running it, as when there is no C compiler.
         **kwargs: As for `freeze`. With a `.c` file, `class_names` is a list of names for the header.
     """
-    exporting.export(path, functools.partial(open_model, model, sample), kwargs)
+    exporting.export(path, functools.partial(open_model, model, sample), kwargs, metadata, check_outputs)
 
 
 def load(

@@ -180,6 +180,7 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument(
         "file", type=Path, help=".safetensors, .c, .onnx or .stablehlo; for a language model, .gguf or a folder"
     )
+    export.add_argument("--no-check", action="store_true", help="do not run the file first, as with no C compiler")
 
     generate = commands.add_parser("generate", help="stream text from a language model's packed weights")
     generate.set_defaults(command=functools.partial(_use_run, "generate"))

@@ -82,6 +82,18 @@ def convolutions():
     )
 
 
+def windows():
+    """Windows of 9, 27, 15, 261, 36 and 31 words, on more positions than AVX-512 gathers at once."""
+    return nnx.Sequential(
+        Conv(5, 70, (3, 3)),
+        Conv(70, 20, (3, 3), (2, 2), kernel_quantizer=bo.ternary),
+        Conv(20, 900, (5, 3), (3, 3), pad_value=1),
+        Conv(900, 17, (3, 3)),
+        Conv(17, 990, (6, 6)),
+        Dense(990, 3),
+    )
+
+
 def shortcuts():
     def wire(x, stem, conv, norm, bend, side, head):
         x = stem(x)
@@ -184,6 +196,7 @@ SIGNS = bo.ste_sign, bo.ste_sign
 MODELS = {
     "dense": (dense, (150,)),
     "convolutions": (convolutions, (7, 9, 3)),
+    "windows": (windows, (12, 13, 5)),
     "shortcuts": (shortcuts, (5, 6, 2)),
     "activations": (activations, (9,)),
     "moves": (moves, (4, 5)),

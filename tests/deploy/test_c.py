@@ -32,6 +32,7 @@ CPU = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
 PATHS = {
     "portable": ("", "", ""),
     "avx2": ("-march=haswell", "avx2", "vpmaddubsw"),
+    "skylake": ("-march=skylake-avx512", "avx512bw", "vpternlogd\t$116"),
     "avx512": ("-march=icelake-server", "avx512_vpopcntdq", "vpopcntd"),
 }
 SANITIZED = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
@@ -42,6 +43,7 @@ TARGETS = {
     "clang-aarch64": AARCH64._replace(compiler="clang -O2 --target=aarch64-linux-gnu"),
     "cortex-m4": CORTEX_M,
 }
+EMULATED = f"gcc -Os -Wno-psabi -isystem {Path(__file__).parent / 'emulated'} -D__AVX512BW__"
 
 
 def needs(*programs):
@@ -65,7 +67,7 @@ def written(tmp_path_factory):
 def calls(folder):
     """The steps of `run`, less its loops."""
     body = (folder / "net.c").read_text().split("static void run(")[1].split("\n}")[0]
-    return re.findall(r"^    (?!loop)(\w+)\(", body, re.MULTILINE)
+    return re.findall(r"^    (?!loop|poison)(\w+)\(", body, re.MULTILINE)
 
 
 def macro(folder, name):
@@ -103,6 +105,32 @@ def test_the_compilers_flags_choose_the_tuned_path(written, compiler, instructio
     assert instruction in _toolchains.call(folder, *compiler.split(), "-O1", "-S", "net.c", "-o", "-")
 
 
+@pytest.mark.parametrize("flags", ["-fsanitize=address,undefined -fno-sanitize-recover=all", "-D__AVX512VPOPCNTDQ__"])
+@pytest.mark.skipif(not Path("/usr/include/simde").is_dir(), reason="needs libsimde-dev")
+@pytest.mark.slow
+def test_avx512_on_any_processor(written, flags):
+    for name in ("dense", "convolutions", "windows"):
+        folder, x, y = written(name)
+        assert_close(_toolchains.run(folder, Target(f"{EMULATED} {flags}"), x[:3])[0], y[:3], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("macros", "chosen"),
+    [
+        ("_M_X64", "This model is built as portable C"),
+        ("_M_X64 __AVX2__", "_mm256_shuffle_epi8"),
+        ("_M_X64 __AVX2__ __AVX512BW__", "_mm512_ternarylogic_epi32"),
+        ("_M_ARM64", "vcntq_u8"),
+    ],
+)
+def test_msvcs_macros_choose_the_tuned_path_or_a_message(macros, chosen, tmp_path):
+    """Only the preprocessor runs, with the macros that Microsoft documents."""
+    (tmp_path / "net.c").write_text(re.sub("#include <.*>", "", source._kernels()))
+    defined = (f"-D{name}" for name in ("_MSC_VER", *macros.split()))
+    text = _toolchains.call(tmp_path, "gcc", "-E", "-undef", *defined, "net.c")
+    assert chosen in text and ("portable C" in text) == (macros == "_M_X64") and "__attribute__" not in text
+
+
 @pytest.mark.slow
 def test_signs_stay_packed_between_layers(written):
     folder = written("convolutions")[0]
@@ -130,7 +158,8 @@ def test_signs_stay_packed_between_layers(written):
 def test_memory_by_hand(written):
     folder = written("scanned")[0]
     # Three layers of 40 x 40: the shortcut and one layer's sums are alive at once, and the last lies in the output.
-    assert "float reals[88 * NET_BLOCK + 16]" in (folder / "net.h").read_text()
+    # Each starts on a cache line, and so does the test for NaN.
+    assert "float reals[97 * NET_BLOCK + 16]" in (folder / "net.h").read_text()
     assert macro(folder, "NET_WORKSPACE_BYTES") == macro(folder, "sizeof(net_workspace)")
     bits = 3 * 4 * (2 * 40 + 24)  # two words for each output, and zeros to fill a tile
     assert macro(folder, "NET_CONSTANT_BYTES") == bits + 3 * 4 * 40 + 4 * (64 + 2)  # the biases, and one threshold
@@ -180,6 +209,27 @@ def test_linen_and_bytes(tmp_path):
     assert_equal(predict(tmp_path / "bytes.c", x, 3), model(x))
 
 
+class Cell(nnx.Module):
+    def __init__(self):
+        self.cell, self.head = bnn.binarize(nnx.GRUCell(5, 12, rngs=nnx.Rngs(0)), input_quantizer=None), Dense(12, 2)
+
+    def __call__(self, state, x, unused):
+        state, y = self.cell(state, x)
+        return state, nnx.softplus(self.head(y)), state, x
+
+
+def test_a_recurrent_cell_streams(tmp_path):
+    model, steps, state = Cell(), normal(0, 6, 20, 5), normal(1, 20, 12)
+    bnn.export(model, tmp_path / "net.c", state, steps[0], steps[0])
+    function = _toolchains.library(tmp_path / "net.c", f"gcc {_toolchains.STRICT}").net_predict
+    assert [macro(tmp_path, f"NET_{name}_SIZE") for name in ("INPUT_0", "INPUT_2", "OUTPUT_1")] == [12, 5, 2]
+    ours = theirs = (state,)
+    for x in steps:
+        inputs, ours = (ours[0], x, x), [np.empty((20, size), np.float32) for size in (12, 2, 12, 5)]
+        function(*(array.ctypes.data_as(ctypes.c_void_p) for array in (*inputs, *ours)), ctypes.c_size_t(20))
+        assert_close(ours, theirs := call(model, theirs[0], x, x), 1e-4)
+
+
 def test_names_stay_text(tmp_path):
     names = ['"}; int x; //', "a\\", "*/ ??/\n#error", "café 猫1", "", "%s\t", 7]
     bnn.export(Dense(4, 7), tmp_path / "my net-2.c", normal(0, 2, 4), class_names=names)
@@ -213,9 +263,8 @@ def test_two_models_link_into_one_cpp_program(tmp_path):
         (lambda y: y[:, jnp.array([0, 1, 3])], "not evenly spaced"),
         (lambda y: jnp.einsum("bi,bj->bij", y, y), "attention"),
         (lambda x: jnp.where(jnp.isnan(x), 0, 2 * x), "a test for NaN"),
-        (nnx.softplus, "a test for NaN"),
+        (lambda x: jnp.where(jnp.isfinite(x), x, 0), "`is_finite`"),
         (lambda y: nnx.max_pool(y.reshape(-1, 1, 2, 2, 1), (2, 2, 2), padding="SAME"), "pool over 3 axes"),
-        (lambda y: (y, y), "one array as its input and one"),
         (lambda y: y.T, "first axis is not the batch"),
         (lambda y: y - y.mean(0), "`reduce_sum` over the batch"),
         (lambda y: jnp.flip(y, 0), "`rev` over the batch"),
@@ -265,13 +314,15 @@ def test_the_check_catches_a_wrong_kernel_and_keeps_the_old_files(tmp_path, monk
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before and len(before) == 2
 
 
-def test_the_command_says_so_when_there_is_no_compiler(tmp_path, monkeypatch, capsys):
+def test_with_no_compiler_nothing_is_written_unless_the_check_is_off(tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as bare:
         bare.setenv("PATH", "")
         bare.delenv("CC", raising=False)
-        run_tiny("export", FIXTURES / "v4" / "run", tmp_path / "digits.c")
-    printed = capsys.readouterr()
-    assert "no C compiler was found" in printed.err and "checked" not in printed.out
+        with pytest.raises(SystemExit, match="no C compiler was found.*--no-check"):
+            run_tiny("export", FIXTURES / "v4" / "run", tmp_path / "digits.c")
+        assert not list(tmp_path.iterdir())
+        run_tiny("export", FIXTURES / "v4" / "run", tmp_path / "digits.c", "--no-check")
+    assert "checked" not in capsys.readouterr().out
     described = json.loads(re.search(r"/\* classifier: (.*) \*/", (tmp_path / "digits.h").read_text())[1])
     assert described["classes"] == list("0123456789") and described["shape"] == [8, 8, 1]
 

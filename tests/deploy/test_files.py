@@ -68,7 +68,7 @@ def with_header(data, change):
         (lambda data: with_header(data, lambda h: h["dense/bits"].update(shape=[2**40, 2**40])), "overflow"),
         (lambda data: data[:-200] + bytes([data[-200] ^ 1]) + data[-199:], "checksum"),
         (lambda data: safetensors.numpy.save({"weight": np.ones(2)}), "not a frozen model"),
-        (lambda data: with_header(data, lambda h: h["__metadata__"].update(version="3")), "version 3.*Upgrade"),
+        (lambda data: with_header(data, lambda h: h["__metadata__"].update(version="4")), "version 4.*Upgrade"),
     ],
 )
 def test_bad_files(saved, tmp_path, damage, message):

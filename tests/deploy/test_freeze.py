@@ -109,8 +109,6 @@ def test_refuses_what_bits_cannot_hold():
         bnn.freeze(layer(kernel_quantizer=None))
     with pytest.raises(ValueError, match="bits cannot hold it"):
         bnn.freeze(layer(kernel_quantizer=jnp.tanh))
-    with pytest.raises(TypeError, match="module with its own variables"):
-        bnn.freeze(layer(kernel_quantizer=bnn.RSign(4)))
     with pytest.raises(ValueError, match="training diverged"):
         bnn.freeze(layer(kernel_init=nn.initializers.constant(np.nan)))
     with pytest.raises(TypeError, match="For Linen"):

@@ -1,6 +1,7 @@
 """`load` refuses a model that computes something else, whatever differs."""
 
 import functools
+import json
 from typing import NamedTuple
 
 import jax
@@ -15,7 +16,6 @@ from flax import nnx
 import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax._deploy import fingerprint
 from tests.helpers import assert_close, assert_equal, normal
 from tests.models import Wired, filled
 
@@ -66,24 +66,65 @@ def test_a_linen_model_of_tokens_with_another_setting(path):
         bln.load(path, Model(), variables, tokens, temperature=3)
 
 
-def test_the_file_holds_nothing_of_the_sample(path):
+def test_the_file_holds_only_a_coarse_range_of_the_sample(path):
     def saved(sample):
         bnn.export(between(nnx.relu), path, sample)
         with safetensors.safe_open(path, "numpy") as file:
             return file.metadata()  # Its checksum covers the arrays.
 
-    assert saved(X) == saved(normal(1, 5, 8) * 100)
+    first, second = (np.float32([[low] * 8, [high] * 8]) for low, high in ((1.1, 6.3), (1.7, 6.9)))
+    assert saved(first) == saved(second) and json.loads(saved(first)["fingerprint"])["ranges"] == [[[1] * 8, [7] * 8]]
 
 
-def test_a_few_rows_may_differ_only_on_other_hardware(path, monkeypatch):
+def test_a_change_that_only_a_few_rows_show(path):
     bnn.freeze(between(nnx.relu), X).save(path)
-    clipped = between(lambda x: jnp.clip(x, 0, 100))  # Only the largest synthetic rows reach 100.
     with pytest.raises(ValueError, match="outputs differ"):
-        bnn.load(path, clipped)
-    monkeypatch.setattr(fingerprint, "_platform", lambda: "TPU")
-    bnn.load(path, clipped)
+        bnn.load(path, between(lambda x: jnp.clip(x, 0, 300)))
+
+
+@pytest.mark.parametrize(("low", "high"), [(0, 6e4), (1e9, 2e9), (0, 1e-6)])
+def test_changed_code_in_any_units(path, low, high):
+    def model(width):
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(lambda x: (x - low) / width - 0.5, bnn.BinaryLinear(8, 4, rngs=rngs))
+
+    bnn.export(model(high - low), path, np.random.default_rng(0).uniform(low, high, (64, 8)).astype(np.float32))
+    bnn.load(path, model(high - low)).save(path)  # The range survives another save.
     with pytest.raises(ValueError, match="outputs differ"):
-        bnn.load(path, between(nnx.elu))
+        bnn.load(path, model(0.9 * (high - low)))
+
+
+@pytest.mark.parametrize("width", [3, 100])
+def test_a_masked_output_hides_no_change(path, width):
+    def model(factor):
+        layer = bnn.BinaryLinear(8, width, input_quantizer=None, rngs=nnx.Rngs(0))
+        return nnx.Sequential(layer, lambda y: jnp.where(jnp.arange(width)[None] == 0, -1e7, factor * y))
+
+    bnn.export(model(1), path, X)
+    with pytest.raises(ValueError, match="outputs differ"):
+        bnn.load(path, model(1.01))
+
+
+def test_outputs_in_large_units(path):
+    bnn.export(between(lambda x: 1e12 * x), path, X)
+    with pytest.raises(ValueError, match="outputs differ"):
+        bnn.load(path, between(lambda x: 1.01e12 * x))
+
+
+def test_another_order_of_arithmetic_is_no_change(path):
+    """The difference is 0 but for rounding, so the order decides its sign."""
+
+    def model(total):
+        def wiring(layer, norm, x):
+            tie = total(x[:, :1], x[:, 1:2], x[:, 2:3]) - (x[:, :1] + x[:, 2:3]) - x[:, 1:2]
+            return layer(jnp.concatenate([tie, x[:, 1:]], 1))
+
+        return Wired(wiring)
+
+    first, second = model(lambda a, b, c: (a + b) + c), model(lambda a, b, c: a + (b + c))
+    bnn.export(first, path, X)
+    assert (first(normal(0, 64, 8)) != second(normal(0, 64, 8))).any()
+    bnn.load(path, second)
 
 
 class Pair(NamedTuple):

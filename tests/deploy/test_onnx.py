@@ -1,4 +1,4 @@
-"""Exported ONNX against the JAX model, and what ONNX Runtime makes of it. Also the check that all formats share."""
+"""Exported ONNX against the JAX model, and what ONNX Runtime makes of it."""
 
 import collections
 import importlib.util
@@ -11,7 +11,6 @@ from flax import nnx
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax._deploy.onnx import model as exporter
 from tests.deploy import exported
 from tests.deploy.exported import Conv, Dense, Real, Wiring, example, expected
 from tests.helpers import assert_close, assert_equal, normal
@@ -146,19 +145,6 @@ def test_bfloat16_inputs_and_outputs_become_float32(tmp_path):
     model, x = nnx.Sequential(Dense(8, 3, input_quantizer=None, dtype=jnp.bfloat16)), normal(0, 9, 8)
     bnn.export(model, path := tmp_path / "net.onnx", x.astype(jnp.bfloat16))
     assert_close(load(path)[0].run(None, {"input": x})[0], expected(model, x.astype(jnp.bfloat16)))
-
-
-@pytest.mark.parametrize(("spoiled", "passes"), [([0], True), ([2], False), ([0, 2], False), ([0, 1, 3], False)])
-def test_the_check_excuses_only_a_few_rows_in_which_rounding_decides_a_sign(spoiled, passes, tmp_path, monkeypatch):
-    x = np.float32([[1e-8, 1], [1, -1e-8], [0, 1], [1e-8, -1]])
-    errors = np.isin(range(4), spoiled)[:, None]
-    monkeypatch.setattr(exporter, "run", lambda data, inputs, run=exporter.run: run(data, inputs)[0] + errors)
-    if passes:
-        bnn.export(Dense(2, 3), tmp_path / "net.onnx", x)
-    else:
-        with pytest.raises(ValueError, match="outputs differ"):
-            bnn.export(Dense(2, 3), tmp_path / "net.onnx", x)
-    assert (tmp_path / "net.onnx").exists() == passes
 
 
 def test_the_check_does_not_mind_how_the_device_rounds_products(tmp_path):

@@ -13,7 +13,7 @@ from bamsprod_optax import nnx as bnn
 from tests.helpers import FIXTURES, assert_close
 from tests.models import IMAGES, VARIETY, Net, linen_net, varied
 
-VERSIONS = pytest.mark.parametrize("folder", [FIXTURES / "v1", FIXTURES / "v2"], ids=lambda folder: folder.name)
+VERSIONS = pytest.mark.parametrize("folder", [FIXTURES / f"v{n}" for n in (1, 2, 3)], ids=lambda folder: folder.name)
 # Every version holds the same models, so the first release's outputs serve for all.
 LOGITS = np.load(FIXTURES / "v1" / "expected.npz")["logits"]
 
@@ -34,13 +34,14 @@ def test_frozen_models_of_every_kind_open(folder, name):
     assert_close(frozen(x), model(x) if name == "odd" else np.load(FIXTURES / "v1" / "variety.npz")[name], 1e-4)
 
 
-def test_a_stored_fingerprint_still_refuses_another_model():
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_stored_fingerprint_still_refuses_another_model(version):
     class Negated(Net):
         def __call__(self, x):
             return -super().__call__(x)
 
     with pytest.raises(ValueError, match="outputs differ"):
-        bnn.load(FIXTURES / "v2" / "model.safetensors", nnx.eval_shape(Negated))
+        bnn.load(FIXTURES / version / "model.safetensors", nnx.eval_shape(Negated))
 
 
 def test_packed_weights():

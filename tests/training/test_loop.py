@@ -125,6 +125,29 @@ def test_init_takes_another_runs_weights_and_units(same_classes):
     run_tiny(*train, "--steps", 22)
 
 
+@pytest.mark.parametrize("first_step", ["--real-weights", "--float"])
+@pytest.mark.slow
+def test_two_step_training(first_step):
+    Path("two_steps.py").write_text(
+        "from flax import nnx\nfrom bamsprod_optax import nnx as bnn\n"
+        "def net(shape, classes, rngs):\n"
+        "    quantizers = dict(kernel_quantizer=bnn.LearnedScale(), input_quantizer=bnn.RSign(64))\n"
+        "    layer = bnn.BinaryLinear(64, classes, **quantizers, rngs=rngs)\n"
+        "    return nnx.Sequential(lambda x: x.reshape(x.shape[0], 64), layer)\n"
+    )
+    model = "--model", "two_steps:net"
+    run_tiny("train", *model, first_step, "--out", "first")
+    with pytest.raises(SystemExit, match=f"{first_step}, so it has no bits"):
+        run_tiny("export", "first", "first.safetensors", *model)
+    run_tiny("train", *model, "--init", "first", "--rate-factor", 1e-9, "--out", "second")
+    before, after = (trained.load(Path(name), model[1]).model.body.layers[1] for name in ("first", "second"))
+    assert before.kernel_quantizer is None and isinstance(before.input_quantizer, bnn.RSign) == (
+        first_step != "--float"
+    )
+    assert_close(after.kernel[...], before.kernel[...], 1e-6)
+    assert_close(np.exp(after.kernel_quantizer.log_scale[...]), np.abs(before.kernel[...]).mean(0))
+
+
 @pytest.mark.slow
 def test_init_refuses_another_model():
     with pytest.raises(SystemExit, match="has no body/layers/1/binary_kernel.* of shape .64, 1024"):

@@ -12,7 +12,7 @@ _INFIX = dict(add="+", sub="-", mul="*", div="/", ge=">=", gt=">", le="<=", lt="
 # A truth value is an `int` in a loop, and a float in a buffer.
 FORMULAS = {
     **{op: f"{{}} {symbol} {{}}" for op, symbol in (_INFIX | {"and": "&", "or": "|"}).items()},
-    **{op: f"{op}f({{}})" for op in ("sqrt", "exp", "log", "tanh", "erf", "floor", "ceil")},
+    **{op: f"{op}f({{}})" for op in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "floor", "ceil")},
     "not": "!{}",
     "isnan": "magnitude_bits({}) > INFINITY_BITS",
     "neg": "-{}",

@@ -14,7 +14,7 @@ class Buffer:
     """`size` counts one example's elements. A block's examples lie one after another."""
 
     size: int
-    arena: str = "reals"  # or "words"; or "input" or "output", which are the caller's
+    arena: str = "reals"  # or "words"; or the name of one of the caller's arrays
     offset: int = 0
 
     @property

@@ -45,10 +45,13 @@ def _dimensions(shape: Shape) -> str:
 
 
 class Plan:
-    def __init__(self, result: Node):
+    """The steps that compute `results`. `inputs` and `outputs` name the caller's arrays."""
+
+    def __init__(self, results: Sequence[Node], inputs: Sequence[str], outputs: Sequence[str]):
+        self._inputs = inputs
         self.constants, self.steps = Constants(), list[Step]()
         self.definitions: list[str] = []  # of the structures and functions that the steps name
-        readers = nodes.readers_of([result])
+        readers = nodes.readers_of(results)
         self._fused, self._views = _fused(readers), dict[Node, View]()
         self._unread = {node: set(own) for node, own in readers.items()}
         for node in readers:
@@ -57,8 +60,9 @@ class Plan:
                 for done in self._run_of(node):
                     for operand in done.operands:
                         self._unread[operand].discard(done)
-        last = self._whole(result)
-        (self._copy(result) if last.arena == "input" else last).arena = "output"
+        for result, name in zip(results, outputs, strict=True):
+            last = self._whole(result)
+            (last if last.arena == "reals" else self._copy(result)).arena = name
 
     def _run_of(self, node: Node) -> list[Node]:
         """`node`, after the fused nodes that it reads and their operands."""
@@ -174,7 +178,7 @@ class Plan:
             return View(self._bits(node), ())
         if node.op in nodes.VIEWS:
             return self._rearranged(node)
-        buffer = Buffer(node.size, "input" if node.op == "input" else "reals")
+        buffer = Buffer(node.size, self._inputs[node.settings] if node.op == "input" else "reals")
         target = View(buffer, row_major(node.shape))
         if node.op in nodes.ELEMENTWISE:
             return self._elementwise(node, target)
@@ -184,6 +188,9 @@ class Plan:
             (op, sliding), buffers = node.settings, [self._whole(node.operands[0]), buffer]
             call = f"pool({self._define('window', layers.window(node, sliding))}, {int(op == 'add')}, examples"
             self.steps.append(Step("Sum-pools" if op == "add" else "Max-pools", call, buffers))
+        elif node.op == "poison":
+            (x,), flags = node.operands, ", ".join(str(int(flag)) for flag in node.settings)
+            self.steps.append(Step("Looks for NaN", f"poison({flags}, examples, {x.size}", [self._whole(x), buffer]))
         elif node.op == "reduce":
             self._fill(node.shape, target, _STARTS[node.settings[0]])
             self._emit("A reduction", self._loop(node.operands[0], target, node.settings[0]))

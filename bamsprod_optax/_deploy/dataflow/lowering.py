@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from bamsprod_optax._deploy.dataflow import batch, nodes, products, thresholds
+from bamsprod_optax._deploy.dataflow import batch, nan, nodes, products, thresholds
 from bamsprod_optax._deploy.dataflow.nodes import Node, Unsupported, elementwise
 from bamsprod_optax._deploy.inlining import inline, round_to_bfloat16, widened
-from bamsprod_optax._deploy.tracing import Traced, Tracer
+from bamsprod_optax._deploy.tracing import Function, trace
 from bamsprod_optax._model import graph
+from bamsprod_optax._model.calls import Call
 
 _MOVES = *graph.SLICES, "transpose", "rev", "gather", "split", "unstack", "tile"
 _LABELS = {graph.SIGNS: "sign", graph.ZEROS_AND_ONES: "bit"}
@@ -22,18 +23,17 @@ _COMPOSED: dict[str, Callable[..., Node]] = {
     "add_any": lambda x, y: elementwise("add", x, y),
     "clamp": lambda low, x, high: elementwise("min", elementwise("max", x, low), high),
     "erfc": lambda x: elementwise("sub", 1, elementwise("erf", x)),
-    "expm1": lambda x: elementwise("sub", elementwise("exp", x), 1),
-    "log1p": lambda x: elementwise("log", elementwise("add", x, 1)),
     "rsqrt": lambda x: elementwise("div", 1, elementwise("sqrt", x)),
     "sign": lambda x: elementwise("sub", *(elementwise("real", elementwise(op, x, 0)) for op in ("gt", "lt"))),
     "square": lambda x: elementwise("mul", x, x),
 }
 
 
-def _flat(traced: Traced) -> graph.Jaxpr:
+def _inlined(jaxpr: graph.Jaxpr, call: Call) -> graph.Jaxpr:
+    """The graph as plain float32 primitives, with only the labels of 1-bit inputs."""
     rewrites = {"name": lambda x, name: checkpoint_name(x, name) if name in _LABELS else x}
-    inputs = list(map(widened, traced.call.arrays))
-    return jax.make_jaxpr(lambda inputs: inline(traced.jaxpr, inputs, rewrites, round_to_bfloat16))(inputs)
+    inputs = list(map(widened, call.arrays))
+    return graph.trace(lambda inputs: inline(jaxpr, inputs, rewrites, round_to_bfloat16), inputs)[0]
 
 
 def _moved(x: Node, indices: np.ndarray) -> Node | None:
@@ -81,21 +81,17 @@ def _power(x: Node, exponent: int) -> Node:
     return x if exponent == 1 else elementwise("mul", _power(x, exponent - 1), x)
 
 
-def _is_nan_test(node: Node) -> bool:
-    return node.op in ("ne", "eq") and node.operands[0] is node.operands[1]
+def _sign_input(equation: graph.Equation, operands: list[Node]) -> Node | None:
+    """The `x` of `where(isnan(x), x, sign)`, which is how a sign passes NaN on."""
+    if graph.name(equation) != "select_n" or len(operands) != 3:
+        return None
+    test, sign, x = operands
+    return x if nan.is_test(test) and test.op == "ne" and test.operands[0] is x and sign.op == "select" else None
 
 
-def _keep_missing_value_tests(results: Sequence[Node]) -> None:
-    """Signs lose NaN, so the one test that is kept replaces an input's NaN before anything else reads that input."""
-    readers = nodes.readers_of(results)
-    tests = list(filter(_is_nan_test, readers))
-    for test in tests:
-        x = test.operands[0]
-        fills = [node for node in readers[x] if node and node.op == "select" and node.operands[0] in tests]
-        fills = [node for node in fills if node.operands[0].operands[0] is x and node.operands[2] is not x]
-        if (x.op, test.op) != ("input", "ne") or not set(readers[x]) <= {*tests, *fills}:
-            raise Unsupported("a test for NaN, other than `where(isnan(input), value, input)` at its start")
-        test.op, test.operands = "isnan", [x]
+def _is_maximum(x: Node) -> bool:
+    x = x.operands[0] if x.op == "reshape" else x
+    return (x.op == "reduce" and x.settings[0] == "max") or (x.op == "max" and any(map(_is_maximum, x.operands)))
 
 
 def _is_whole(x: Node) -> bool:
@@ -117,9 +113,7 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
     if name == "pad" and operands[1].op == "constant" and x.kind == "real":
         return nodes.pad(x, float(operands[1].settings), params["padding_config"])
     if name == "select_n" and len(operands) == 3 and x.kind == "truth":
-        # A sign passes NaN on like this. Bits cannot, so the exporters test the input instead.
-        keeps_nan = _is_nan_test(x) and x.op == "ne" and x.operands[0] is operands[2] and operands[1].op == "select"
-        return operands[1] if keeps_nan else elementwise("select", *operands)
+        return elementwise("select", *operands)
     if dtype not in (np.float32, bool):
         raise Unsupported(
             f"`{name}` with a result in {dtype}" + ", as in an embedding" * (name == "add" and dtype.kind == "i")
@@ -136,6 +130,8 @@ def _compute(equation: graph.Equation, operands: list[Node]) -> Node | None:
         return None
     if name in nodes.LOGICAL:
         return elementwise(name, *operands)
+    if name == "is_finite" and _is_maximum(x):  # As in `logsumexp`, where it replaces no NaN that matters.
+        return elementwise("lt", elementwise("abs", x), np.inf)
     if dtype == np.bool:
         return None
     if name in (*nodes.UNARY, *nodes.BINARY):
@@ -172,20 +168,21 @@ def _constants(jaxpr: graph.Jaxpr) -> tuple[list[graph.Equation], dict[int, Any]
     return equations, dict(zip(map(id, wanted), jax.device_get(values), strict=True))
 
 
-def _check_batch(free: Traced) -> None:
-    jaxpr = _flat(free)
+def _check_batch(jaxpr: graph.Jaxpr, call: Call, result: Any) -> None:
+    """Refuses a graph with a free batch size in which examples are not independent."""
+    jaxpr = _inlined(jaxpr, call)
     mixing = [graph.name(each) for each in graph.needed_for(jaxpr, graph.outputs(jaxpr)) if batch.mixes_examples(each)]
     if mixing:
         named = next((f"`{name}`" for name in mixing if name != "dim_as_value"), "a count")
         raise Unsupported(f"{named} over the batch, which makes an example depend on the others")
-    if any(like.shape[:1] != (free.call.examples,) for like in jax.tree.leaves((free.call, free.result))):
+    if any(like.shape[:1] != (call.examples,) for like in jax.tree.leaves((call, result))):
         raise Unsupported("an input or output whose first axis is not the batch")
 
 
-def lower(trace: Tracer) -> list[Node]:
-    """The model's outputs, for a batch of one. Raises `Unsupported`."""
-    _check_batch(trace(None))
-    jaxpr = _flat(trace(1))
+def lower(function: Function, free_jaxpr: graph.Jaxpr, call: Call, result: Any) -> list[Node]:
+    """The model's outputs for a batch of one, given its trace at a free batch size. Raises `Unsupported`."""
+    _check_batch(free_jaxpr, call, result)
+    jaxpr = _inlined(*trace(function, call, 1)[:2])
     equations, values = _constants(jaxpr)
     for index, variable in enumerate(graph.inputs(jaxpr)):
         dtype = graph.dtype(variable)
@@ -197,17 +194,19 @@ def lower(trace: Tracer) -> list[Node]:
         found = [values[id(atom)] for atom in atoms]
         return [value if isinstance(value, Node) else nodes.constant(value) for value in found]
 
+    sign_inputs: dict[Node, Node] = {}
     for equation in equations:
+        operands = read(graph.inputs(equation))
         if graph.name(equation) in _MOVES:
-            results = _move(
-                equation, read(graph.inputs(equation))[0], [values[id(atom)] for atom in graph.inputs(equation)[1:]]
-            )
-        elif result := _compute(equation, read(graph.inputs(equation))):
-            results = [result]
+            results = _move(equation, operands[0], [values[id(atom)] for atom in graph.inputs(equation)[1:]])
+        elif x := _sign_input(equation, operands):
+            results, sign_inputs[operands[1]] = [operands[1]], x
+        elif node := _compute(equation, operands):
+            results = [node]
+            sign_inputs |= {node: operands[0]} if graph.name(equation) == "sign" else {}
         else:
             raise Unsupported(f"`{graph.name(equation)}`")
         values.update(zip(map(id, graph.outputs(equation)), results, strict=True))
-    results = read(graph.outputs(jaxpr))
-    _keep_missing_value_tests(results)
+    results = nan.propagate(read(graph.outputs(jaxpr)), sign_inputs)
     thresholds.pack_inputs(results)
     return results

@@ -9,7 +9,7 @@ import numpy as np
 
 from bamsprod_optax._quant.packed import Shape
 
-UNARY = "neg", "abs", "sqrt", "exp", "log", "tanh", "logistic", "erf", "round", "floor", "ceil"
+UNARY = "neg", "abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "round", "floor", "ceil"
 BINARY = "add", "sub", "mul", "div", "max", "min", "pow"
 LOGICAL = "ge", "gt", "le", "lt", "eq", "ne", "and", "or", "not", "isnan"
 # Their operands broadcast. `select` takes (condition, if false, if true), `sign` is +1 at 0, and `bfloat16` rounds.
@@ -48,9 +48,16 @@ class Threshold(NamedTuple):
     flip: np.ndarray
 
 
+class Poison(NamedTuple):
+    """Which values of an example count as bad."""
+
+    nan: bool
+    infinity: bool
+
+
 @dataclasses.dataclass(eq=False)
 class Node:
-    """Beside the elementwise operations, with what `settings` holds:
+    """One operation. Beside the elementwise ones there are these, each listed with what its `settings` holds.
 
     input: its index.
     constant: an array that broadcasts to `shape`.
@@ -64,6 +71,7 @@ class Node:
     product: a `Product`. Its operand is real, or bits.
     above: a `Threshold`. It gives bits.
     any: a `Window`, and the channels to flip afterwards. It pools bits.
+    poison: a `Poison`. It gives one value: NaN if its operand holds a bad one, and otherwise 0.
     """
 
     op: str

@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from bamsprod_optax._deploy.bisection import find_steps
 from bamsprod_optax._deploy.dataflow import nodes
 from bamsprod_optax._deploy.dataflow.nodes import Node, Threshold, elementwise
 from bamsprod_optax._quant.bits import WORD
@@ -43,17 +44,6 @@ def _nth_float(rank: np.ndarray) -> np.ndarray:
     return np.where(size < np.finfo(np.float32).tiny, 0, np.where(rank < 0, -size, size))
 
 
-def _solve(is_set: Callable[[np.ndarray], np.ndarray], channels: int) -> Threshold:
-    low, high = np.full(channels, -_LARGEST), np.full(channels, _LARGEST)
-    with np.errstate(all="ignore"):
-        top = is_set(_nth_float(high))
-        for _ in range(32):
-            middle = (low + high) // 2
-            reached = is_set(_nth_float(middle)) == top
-            low, high = np.where(reached, low, middle + 1), np.where(reached, middle, high)
-    return Threshold(_nth_float(high), ~top)
-
-
 def _per_channel(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
     array = nodes.compact(array)
     return np.broadcast_to(array.ravel(), shape[-1]) if array.shape[-1:] in ((), (array.size,)) else None
@@ -73,12 +63,14 @@ def _before(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
     if node.op in ("div", "select") and (values[0] is not None or (node.op == "div" and not np.all(values[1]))):
         return None
 
-    def is_set(trial: np.ndarray) -> np.ndarray:
-        trial = trial >= 1 if x.kind == "truth" else trial
+    def is_set(rank: np.ndarray) -> np.ndarray:
+        trial = _nth_float(rank) >= 1 if x.kind == "truth" else _nth_float(rank)
         result = _MONOTONIC[node.op](*(trial if value is None else value for value in values))
         return (result >= threshold.level) != threshold.flip
 
-    return x, _solve(is_set, node.shape[-1])
+    with np.errstate(all="ignore"):
+        first, flip = find_steps(is_set, node.shape[-1], _LARGEST)
+    return x, Threshold(_nth_float(first), flip)
 
 
 def _bits(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | None]]) -> Node:

@@ -114,7 +114,7 @@ class _Writer:
         def operand(x: Node) -> Any:
             if x.op == "constant":
                 return self._constant(x.settings, node.shape, shape)
-            return self.read(x, shape if x.shape == node.shape else x.shape or (1,) * len(shape))
+            return self.read(x, shape if x.shape == node.shape else x.shape if x.size > 1 else (1,) * len(shape))
 
         if node.op == "select" and (found := _slopes(node)):  # `Where` and `PRelu` are several times slower.
             x, slopes = map(operand, found)
@@ -131,6 +131,8 @@ class _Writer:
             return self.add("Where", self.add("GreaterOrEqual", x, np.float32(0)), np.float32(1), np.float32(-1))
         if node.op in ("real", "bfloat16"):
             return self.cast(self.cast(x, jnp.bfloat16) if node.op == "bfloat16" else x, np.float32)
+        if node.op in ("expm1", "log1p"):
+            return self._near_zero(node.op, x)
         if node.op == "ne":
             return self.add("Not", self.add("Equal", *operands))
         return self.add(_RENAMED.get(node.op, node.op.capitalize()), *operands)
@@ -211,12 +213,30 @@ class _Writer:
                 x = self.add("Gather", x, indices, axis=axis + 1)
         return x
 
+    def _poison(self, node: Node) -> _Tensor:
+        values = self.read(x := node.operands[0], (x.size,))
+        if not node.settings.infinity:  # The sum of magnitudes is NaN only if a term is, and `Min` keeps that.
+            total = self.add("ReduceSum", self.add("Abs", values), sizes(1))
+            return _Tensor(self.add("Min", total, np.float32(0)), (1,))
+        if not node.settings.nan:
+            values = self.add("Where", self.add("IsNaN", values), np.float32(0), values)
+        total = self.add("ReduceSum", values, sizes(1))
+        return _Tensor(self.add("Sub", total, total), (1,))
+
+    def _near_zero(self, op: str, x: str) -> str:
+        """`expm1` or `log1p`, which ONNX lacks. Near 0 the plain formula loses its digits, so a series takes over."""
+        one, series = np.float32(1), x
+        plain = self.add("Sub", self.add("Exp", x), one) if op == "expm1" else self.add("Log", self.add("Add", x, one))
+        for ratio in (1 / 4, 1 / 3, 1 / 2) if op == "expm1" else (-3 / 4, -2 / 3, -1 / 2):
+            series = self.add("Mul", x, self.add("Add", one, self.add("Mul", series, np.float32(ratio))))
+        return self.add("Where", self.add("Less", self.add("Abs", x), np.float32(0.04)), series, plain)
+
     def _write(self, node: Node) -> _Tensor:
         if node.op == "input":
             name, like = list(self.inputs.items())[node.settings]
             return _Tensor(name if like.dtype in (bool, np.float32) else self.cast(name, np.float32), node.shape[1:])
         if node.op in nodes.ELEMENTWISE:
-            alike = all(x.op == "constant" or x.shape == node.shape for x in node.operands)
+            alike = all(x.op == "constant" or x.shape == node.shape or x.size == 1 for x in node.operands)
             shape = _rows(node.shape) if alike else node.shape
             gathered = node.op in ("add", "sub", "mul") and self._gathered(node, shape)
             if gathered:
@@ -233,26 +253,15 @@ class _Writer:
             return _Tensor(self.add("Concat", *parts, axis=-1), _rows((outer, node.size // outer)))
         if node.op == "above":
             return self._above(node)
+        if node.op == "poison":
+            return self._poison(node)
         if node.op in ("any", "pool"):
             return self._pool(node)
         return self._product(node) if node.op == "product" else _Tensor(self._along_axes(node), node.shape)
 
     def output(self, node: Node, like: jax.ShapeDtypeStruct) -> str:
         y = self.read(node, node.shape[1:])
-        if like.dtype != np.float32:
-            return self.cast(y, like.dtype)
-        # Signs cannot carry NaN, so it goes around them. Another input, such as a mask, may well hold infinity.
-        signs = [each for each in nodes.in_order([node]) if each.op in ("above", "sign", "select")]
-        before_signs = {each.settings for each in nodes.in_order(signs) if each.op == "input"}
-        take_nan = {each.operands[0].settings for each in nodes.in_order([node]) if each.op == "isnan"}
-        for index, (name, x) in enumerate(self.inputs.items()):
-            if x.dtype == np.float32 and index in before_signs:
-                if index in take_nan:
-                    name = self.add("Where", self.add("IsNaN", name), np.float32(0), name)
-                total = self.add("ReduceSum", name, sizes(*range(1, x.ndim)), noop_with_empty_axes=1)
-                total = total if x.ndim == like.ndim else self.add("Reshape", total, sizes(-1, *[1] * (like.ndim - 1)))
-                y = self.add("Add", y, self.add("Sub", total, total))
-        return y
+        return y if like.dtype == np.float32 else self.cast(y, like.dtype)
 
 
 def write(results: Sequence[Node], inputs: Slots, outputs: Slots) -> Any:

@@ -1,6 +1,6 @@
 """Chooses how to write an ONNX file, names its inputs and outputs, and runs it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from bamsprod_optax._deploy.dataflow import lowering, nodes
 from bamsprod_optax._deploy.inlining import widened
 from bamsprod_optax._deploy.onnx import converted, direct
 from bamsprod_optax._deploy.onnx.builder import Slots
-from bamsprod_optax._deploy.tracing import Tracer
+from bamsprod_optax._deploy.tracing import Function, trace
+from bamsprod_optax._model.calls import Call
 
 
 def _slots(tree: Any, default: str, taken: Sequence[str] = ()) -> Slots:
@@ -35,16 +36,18 @@ def is_ours(path: Path) -> bool:
     return _saving.first_bytes(path)[4:].startswith(_saving.PRODUCER.encode())
 
 
-def convert(trace: Tracer) -> bytes:
+def convert(function: Function, sample: Call, metadata: Mapping[str, str]) -> bytes:
     optional_import("onnxruntime", "onnx")
-    jaxpr, free, result = trace(None)
+    jaxpr, free, result = trace(function, sample)
     inputs = _slots(free.arguments(), "input")
     outputs = _slots(result, "output", list(inputs))
     try:
-        model = direct.write(lowering.lower(trace), inputs, outputs)
+        model = direct.write(lowering.lower(function, jaxpr, free, result), inputs, outputs)
     except nodes.Unsupported:
         model = converted.write(jaxpr, inputs, outputs)
         model.producer_name = f"{_saving.PRODUCER}, through {model.producer_name}"
+    for key, text in metadata.items():
+        model.metadata_props.add(key=key, value=text)
     return model.SerializeToString()
 
 

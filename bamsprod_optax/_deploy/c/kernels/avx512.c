@@ -1,4 +1,4 @@
-/* AVX-512 with VPOPCNTDQ: Intel since Ice Lake, and AMD since Zen 4. A tile is two vectors. */
+/* AVX-512. A tile is two vectors. */
 #include "common.h"
 
 #include <immintrin.h>
@@ -10,8 +10,11 @@ typedef struct {
 } tally;
 
 KERNEL __m512i differing(uint32_t x, const uint32_t *weights) {
-    return _mm512_popcnt_epi32(_mm512_xor_si512(_mm512_set1_epi32((int)x), _mm512_loadu_si512(weights)));
+    return _mm512_xor_si512(_mm512_set1_epi32((int)x), _mm512_loadu_si512(weights));
 }
+
+#ifdef __AVX512VPOPCNTDQ__ /* Intel since Ice Lake, and AMD since Zen 4 */
+KERNEL __m512i differences(uint32_t x, const uint32_t *weights) { return _mm512_popcnt_epi32(differing(x, weights)); }
 
 KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size_t words, size_t width) {
     size_t word = 0;
@@ -20,13 +23,17 @@ KERNEL void count(tally *total, const uint32_t *x, const uint32_t *weights, size
     for (; word + 2 <= words; word += 2)
         for (size_t v = 0; v < 2; v++) {
             const uint32_t *row = weights + word * width + 16 * v;
-            __m512i pair = _mm512_add_epi32(differing(x[word], row), differing(x[word + 1], row + width));
+            __m512i pair = _mm512_add_epi32(differences(x[word], row), differences(x[word + 1], row + width));
             total->counts[v] = _mm512_add_epi32(total->counts[v], pair);
         }
     if (word < words)
         for (size_t v = 0; v < 2; v++)
-            total->counts[v] = _mm512_add_epi32(total->counts[v], differing(x[word], weights + word * width + 16 * v));
+            total->counts[v] =
+                _mm512_add_epi32(total->counts[v], differences(x[word], weights + word * width + 16 * v));
 }
+#else
+#include "carry_save.c"
+#endif
 
 KERNEL void to_sums(tally *total, float terms, float weight, float *sums) {
     for (size_t v = 0; v < 2; v++) {

@@ -19,12 +19,17 @@
 #define KERNEL static inline __attribute__((always_inline, unused))
 #elif defined(__GNUC__)
 #define KERNEL static inline __attribute__((unused))
+#elif defined(_MSC_VER)
+#define KERNEL static __forceinline
 #else
 #define KERNEL static inline
 #endif
 
 #ifdef __GNUC__
 #define ALIGNED __attribute__((aligned(64)))
+#elif defined(_MSC_VER)
+#define ALIGNED __declspec(align(64))
+#define restrict __restrict
 #else
 #define ALIGNED
 #endif

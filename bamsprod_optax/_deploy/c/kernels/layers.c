@@ -1,13 +1,17 @@
 /* Layers, on the tiles of whichever processor the compiler was told of. */
 #include "common.h"
 
-#if defined(__AVX512BW__) && defined(__AVX512VPOPCNTDQ__)
+/* MSVC has no macro for FMA, which its /arch:AVX2 includes, and has its own for Arm. */
+#if defined(__AVX512BW__)
 #include "avx512.c"
-#elif defined(__AVX2__) && defined(__FMA__)
+#elif defined(__AVX2__) && (defined(__FMA__) || (defined(_MSC_VER) && !defined(__clang__)))
 #include "avx2.c"
-#elif defined(__AARCH64EL__) && defined(__ARM_NEON)
+#elif (defined(__AARCH64EL__) && defined(__ARM_NEON)) || defined(_M_ARM64)
 #include "neon.c"
 #else
+#ifdef _MSC_VER
+#pragma message("This model is built as portable C, which is several times slower than with /arch:AVX2.")
+#endif
 #include "portable.c"
 #endif
 
@@ -66,6 +70,14 @@ KERNEL size_t pixel_at(const window *w, size_t image, size_t y, size_t x, size_t
     for (size_t tap_y = 0; tap_y < (w)->y.size; tap_y++) UNROLL(4)                                                     \
     for (size_t tap_x = 0, tap = tap_y * (w)->x.size; tap_x < (w)->x.size; tap_x++, tap++)
 
+#ifdef CARRY_SAVE /* Its `count` is too long to unroll. */
+#define FOR_EACH_COUNTED_TAP(w)                                                                                        \
+    for (size_t tap_y = 0, tap = 0; tap_y < (w)->y.size; tap_y++)                                                      \
+        for (size_t tap_x = 0; tap_x < (w)->x.size; tap_x++, tap++)
+#else
+#define FOR_EACH_COUNTED_TAP FOR_EACH_TAP
+#endif
+
 KERNEL size_t tile_width(size_t outputs, size_t first) {
     return outputs % TILE ? smaller(TILE, outputs - first) : TILE;
 }
@@ -84,30 +96,120 @@ KERNEL void store(const layer *l, const float *sums, size_t position, size_t fir
         for (size_t i = 0; i < width; i++) ((float *)result)[position * l->outputs + first + i] = sums[i];
 }
 
-/* Packed inputs by packed weights. A tile's weights stay in the cache while every position uses them. */
-KERNEL void sign_product(const layer *l, size_t examples, const uint32_t *restrict input, void *restrict result) {
+static const tally empty_tally;
+
+/* One tile of outputs, a tap at a time. Its weights stay in the cache while every position uses them. */
+KERNEL void sign_tile(const layer *l, size_t examples, const uint32_t *restrict input, void *restrict result,
+                      size_t first, size_t width) {
     const window *w = &l->window;
     size_t words = words_for(w->channels), rows = w->y.size * w->x.size * words;
-    for (size_t first = 0; first < l->outputs; first += TILE) {
-        size_t width = tile_width(l->outputs, first);
-        const uint32_t *weights = l->bits + first * rows * l->planes;
-        FOR_EACH_POSITION(w, examples) {
-            static const tally zeros;
-            tally total = zeros;
-            int32_t terms = 0;
-            ALIGNED float sums[TILE];
+    const uint32_t *weights = l->bits + first * rows * l->planes;
+    FOR_EACH_POSITION(w, examples) {
+        tally total = empty_tally;
+        int32_t terms = 0;
+        ALIGNED float sums[TILE];
+        FOR_EACH_COUNTED_TAP(w) {
+            size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
+            if (pixel == SIZE_MAX && !l->border_bits) continue;
+            const uint32_t *bits = pixel == SIZE_MAX ? l->border_bits : input + pixel * words;
+            for (size_t plane = 0; plane < l->planes; plane++)
+                count(&total, bits, weights + (plane * rows + tap * words) * width, words, width);
+            terms += (int32_t)w->channels;
+        }
+        to_sums(&total, (float)terms, l->planes == 1 ? 2.0f : 1.0f, sums);
+        store(l, sums, position, first, result);
+    }
+}
+
+#ifdef CARRY_SAVE
+#define MOST_TAPS 32      /* of a window that is gathered */
+#define MOST_WORDS 256    /* the same */
+#define MOST_WINDOWS 128  /* that are gathered at once */
+#define WINDOW_WORDS 2048 /* for all of them */
+
+/* The words under a run of positions, each window in one row. A border of zeros is gathered as -1. */
+typedef struct {
+    size_t first_position, count;
+    uint32_t missing[MOST_WINDOWS]; /* a bit for each tap that lies on such a border */
+    uint32_t words[WINDOW_WORDS];
+} windows;
+
+static const uint32_t minus_ones[MOST_WORDS] = {0};
+
+/* A tile's sums over `taps` taps, whose words lie in a row. */
+KERNEL void sign_sums(const layer *l, const uint32_t *x, const uint32_t *weights, size_t taps, size_t width,
+                      float *sums) {
+    const window *w = &l->window;
+    size_t words = words_for(w->channels), rows = w->y.size * w->x.size * words;
+    tally total = empty_tally;
+    for (size_t plane = 0; plane < l->planes; plane++)
+        count(&total, x, weights + plane * rows * width, taps * words, width);
+    to_sums(&total, (float)(taps * w->channels), l->planes == 1 ? 2.0f : 1.0f, sums);
+}
+
+/* One tile of outputs for gathered windows. What the -1s added to a sum is taken off again. */
+KERNEL void windows_tile(const layer *l, const windows *restrict run, void *restrict result, size_t first,
+                         size_t width) {
+    size_t words = words_for(l->window.channels), taps = l->window.y.size * l->window.x.size;
+    const uint32_t *weights = l->bits + first * taps * words * l->planes;
+    ALIGNED float border_sums[MOST_TAPS][TILE];
+    for (size_t tap = 0; tap < taps && !l->border_bits; tap++)
+        sign_sums(l, minus_ones, weights + tap * words * width, 1, width, border_sums[tap]);
+    for (size_t index = 0; index < run->count; index++) {
+        ALIGNED float sums[TILE];
+        sign_sums(l, run->words + index * taps * words, weights, taps, width, sums);
+        for (uint32_t tap = 0, missing = l->border_bits ? 0 : run->missing[index]; missing; tap++, missing >>= 1)
+            if (missing & 1) subtract(sums, border_sums[tap]);
+        store(l, sums, run->first_position + index, first, result);
+    }
+}
+
+/* Carry-save adders pay only on many words, so a convolution counts a whole window at once. */
+KERNEL void product_by_windows(const layer *l, size_t examples, const uint32_t *restrict input, void *restrict result) {
+    const window *w = &l->window;
+    size_t words = words_for(w->channels), rows = w->y.size * w->x.size * words, whole = l->outputs / TILE * TILE;
+    size_t last = examples * w->images * w->y.outputs * w->x.outputs - 1;
+    const uint32_t *border = l->border_bits ? l->border_bits : minus_ones;
+    windows run;
+    run.first_position = run.count = 0;
+    FOR_EACH_POSITION(w, examples) {
+        uint32_t missing = 0, *row = run.words + run.count * rows;
+        if (is_inside(&w->y, y) && is_inside(&w->x, x)) {
+            const uint32_t *corner = input + pixel_at(w, image, y, x, 0, 0) * words;
+            FOR_EACH_TAP(w) {
+                size_t offset = tap_y * w->y.dilation * w->x.inputs + tap_x * w->x.dilation;
+                memcpy(row + tap * words, corner + offset * words, words * sizeof *row);
+            }
+        } else {
             FOR_EACH_TAP(w) {
                 size_t pixel = pixel_at(w, image, y, x, tap_y, tap_x);
-                if (pixel == SIZE_MAX && !l->border_bits) continue;
-                const uint32_t *bits = pixel == SIZE_MAX ? l->border_bits : input + pixel * words;
-                for (size_t plane = 0; plane < l->planes; plane++)
-                    count(&total, bits, weights + (plane * rows + tap * words) * width, words, width);
-                terms += (int32_t)w->channels;
+                memcpy(row + tap * words, pixel == SIZE_MAX ? border : input + pixel * words, words * sizeof *row);
+                missing |= (uint32_t)(pixel == SIZE_MAX) << tap;
             }
-            to_sums(&total, (float)terms, l->planes == 1 ? 2.0f : 1.0f, sums);
-            store(l, sums, position, first, result);
         }
+        run.missing[run.count++] = missing;
+        if (run.count < smaller(MOST_WINDOWS, WINDOW_WORDS / rows) && position < last) continue;
+        for (size_t first = 0; first < whole; first += TILE) windows_tile(l, &run, result, first, TILE);
+        if (whole < l->outputs) windows_tile(l, &run, result, whole, l->outputs - whole);
+        run.first_position = position + 1;
+        run.count = 0;
     }
+}
+#endif
+
+/* Packed inputs by packed weights. A last, narrower tile has a call of its own, so that each width is a constant, and
+ * the compiler leaves out the vectors beyond it. */
+KERNEL void sign_product(const layer *l, size_t examples, const uint32_t *restrict input, void *restrict result) {
+    size_t whole = l->outputs / TILE * TILE;
+#ifdef CARRY_SAVE
+    size_t taps = l->window.y.size * l->window.x.size;
+    if (taps > 1 && taps <= MOST_TAPS && taps * words_for(l->window.channels) <= MOST_WORDS) {
+        product_by_windows(l, examples, input, result);
+        return;
+    }
+#endif
+    for (size_t first = 0; first < whole; first += TILE) sign_tile(l, examples, input, result, first, TILE);
+    if (whole < l->outputs) sign_tile(l, examples, input, result, whole, l->outputs - whole);
 }
 
 /* The inputs under a window, in a row. It may use `patch`. */
@@ -234,17 +336,28 @@ KERNEL float choose(int condition, float if_false, float if_true) {
     return if_false;
 }
 
-KERNEL float maximum(float a, float b) { return a > b ? a : b; }
+#define INFINITY_BITS 0x7f800000
 
-KERNEL float minimum(float a, float b) { return a < b ? a : b; }
+/* Tests on these bits survive fast maths, which assumes that every float is finite. */
+KERNEL int32_t magnitude_bits(float x) {
+    int32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits & INT32_MAX;
+}
+
+/* As in JAX, the maximum and the minimum are NaN if either operand is. */
+KERNEL float maximum(float a, float b) { return choose(magnitude_bits(a) > INFINITY_BITS, a > b ? a : b, a); }
+
+KERNEL float minimum(float a, float b) { return choose(magnitude_bits(a) > INFINITY_BITS, a < b ? a : b, a); }
 
 /* To the nearest, with ties to even. */
 KERNEL float bfloat16(float x) {
     uint32_t bits;
+    float rounded;
     memcpy(&bits, &x, sizeof bits);
     bits = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
-    memcpy(&x, &bits, sizeof bits);
-    return x;
+    memcpy(&rounded, &bits, sizeof bits);
+    return choose(magnitude_bits(x) > INFINITY_BITS, rounded, x);
 }
 
 /* Each window's sum, or else its maximum. */
@@ -261,22 +374,17 @@ KERNEL void pool(const window *w, int sums, size_t examples, const float *restri
     }
 }
 
-#define INFINITY_BITS 0x7f800000u
-
-/* Tests on these bits survive fast maths, which assumes that every float is finite. */
-KERNEL uint32_t magnitude_bits(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits & 0x7fffffffu;
-}
-
-/* Signs cannot carry NaN, so a bad input would otherwise look like a good one. */
-KERNEL void flag_bad_input(const float *input, size_t inputs, int takes_nan, float *output, size_t outputs) {
-    int is_bad = 0;
-    for (size_t i = 0; i < inputs; i++)
-        is_bad |= takes_nan ? magnitude_bits(input[i]) == INFINITY_BITS : magnitude_bits(input[i]) >= INFINITY_BITS;
-    if (is_bad)
-        for (size_t i = 0; i < outputs; i++) output[i] = NAN;
+/* For each example, NaN if it holds NaN or infinity, as the flags choose, and otherwise 0. It is added to the outputs,
+ * because signs cannot carry NaN. */
+KERNEL void poison(int nan, int infinity, size_t examples, size_t size, const float *input, float *result) {
+    for (size_t example = 0; example < examples; example++, input += size) {
+        int is_bad = 0;
+        for (size_t i = 0; i < size; i++) {
+            int32_t bits = magnitude_bits(input[i]);
+            is_bad |= !nan ? bits == INFINITY_BITS : bits > INFINITY_BITS - infinity;
+        }
+        result[example] = is_bad ? NAN : 0.0f;
+    }
 }
 
 /* The next cache line. Vectors that straddle two are slower. */

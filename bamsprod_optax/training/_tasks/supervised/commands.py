@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -141,7 +140,7 @@ def predict(run: Path, inputs: list[Path], data: str | None, model: str | None, 
             print(*map(printable, (name, *cells)), sep="\t")
 
 
-def export(run: Path, file: Path, data: str | None, model: str | None) -> None:
+def export(run: Path, file: Path, data: str | None, model: str | None, no_check: bool) -> None:
     if run.is_file():
         raise ValueError(f"{run} is a file. Name the run's folder first, and then the file to write.")
     network, description, _ = trained.load(run, model, data)
@@ -149,11 +148,7 @@ def export(run: Path, file: Path, data: str | None, model: str | None) -> None:
         raise ValueError(f"{run} was trained with --float, so it has no bits to export. Pass it as a --teacher.")
     if description.real_weights:
         raise ValueError(f"{run} was trained with --real-weights, so it has no bits to export. Pass it as --init.")
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        exported.write(file, network, description, sample := description.sample(16))
-    for each in caught:
-        warn(each.message)
+    exported.write(file, network, description, sample := description.sample(16), check=not no_check)
     header = f" and {file.with_suffix('.h')}" if file.suffix.lower() == ".c" else ""
-    checked = "" if caught else f", and checked it on {len(sample)} synthetic inputs"
+    checked = "" if no_check else f", and checked it on {len(sample)} synthetic inputs"
     print(f"Wrote {file} ({file.stat().st_size:,} bytes){header}{checked}.")

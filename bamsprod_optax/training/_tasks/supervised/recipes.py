@@ -52,20 +52,20 @@ def voting(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
-def conv(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
+def conv(shape: Shape, classes: int, rngs: nnx.Rngs, width: int = 64) -> nnx.Module:
     """A conv net, 1-bit except its first and last layer. Pooling comes before each norm, so that the norm can fold."""
     binary_conv = functools.partial(bnn.BinaryConv, kernel_size=(3, 3), use_bias=False, pad_value=-1, rngs=rngs)
     positions = math.ceil(shape[0] / 4) * math.ceil(shape[1] / 4)
     return nnx.Sequential(
-        nnx.Conv(shape[2], 64, (4, 4), 2, use_bias=False, rngs=rngs),
-        Norm(64, rngs=rngs),
-        binary_conv(64, 64),
+        nnx.Conv(shape[2], width, (4, 4), 2, use_bias=False, rngs=rngs),
+        Norm(width, rngs=rngs),
+        binary_conv(width, width),
         _max_pool,
-        Norm(64, rngs=rngs),
-        binary_conv(64, 128),
-        Norm(128, rngs=rngs),
+        Norm(width, rngs=rngs),
+        binary_conv(width, 2 * width),
+        Norm(2 * width, rngs=rngs),
         _flatten,
-        bnn.BinaryLinear(positions * 128, 256, use_bias=False, rngs=rngs),
+        bnn.BinaryLinear(positions * 2 * width, 256, use_bias=False, rngs=rngs),
         Norm(256, rngs=rngs),
         nnx.Linear(256, classes, rngs=rngs),
     )

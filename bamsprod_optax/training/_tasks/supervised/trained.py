@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax._deploy import checking, rounding
 from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
@@ -74,13 +75,17 @@ def _check_code(model: nnx.Module, description: Description, checkpoint: Checkpo
     """Raises if the user's code no longer gives the outputs that the checkpoint records."""
     if not (text := checkpoint.text("outputs.json")):
         return
-    saved = np.array(json.loads(text))
-    usual = saved[np.abs(saved) < 1e8]  # A masked logit must not widen the tolerance.
-    scale = np.ptp(usual) + 1e-3 * np.abs(usual).max() if usual.size else 1
-    found = _synthetic_outputs(model, description, len(saved))
-    errors = np.abs(np.subtract(found, saved, out=np.zeros_like(saved), where=found != saved)).max(1)
-    # Other hardware rounds otherwise. That changes every row slightly, and through a sign a few rows greatly.
-    if np.mean(errors > 1e-3 * scale) > 1 / 2 or np.mean(errors > 0.05 * scale) > 1 / 8:
+    saved, (graph, state) = np.array(json.loads(text)), nnx.split(model)
+    inputs = description.sample(len(saved)).astype(np.float32)
+
+    def run(state: nnx.State, inputs: jax.Array) -> jax.Array:
+        return nnx.merge(graph, state, copy=True)(inputs)
+
+    def reruns(rows: np.ndarray) -> Iterator[list[np.ndarray]]:
+        return ([y[rows]] for (y,) in rounding.reruns(run, {}, state, inputs))
+
+    outputs, dtype = _synthetic_outputs(model, description, len(saved)), jax.eval_shape(run, state, inputs).dtype
+    if checking.wrong_rows([saved], [outputs], len(saved), reruns, dtypes=[dtype]).any():
         raise ValueError(
             f"The code of --model has changed: it no longer gives the outputs that {checkpoint.path} records. "
             "Restore the code that the run was trained with, or train afresh with another --out."
