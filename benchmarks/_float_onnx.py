@@ -10,6 +10,7 @@ from jax import lax
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
+from bamsprod_optax import nnx as bnn
 from bamsprod_optax.training._tasks.supervised import recipes as _recipes
 
 
@@ -49,9 +50,9 @@ class _Graph:
             self.value = self.window("Conv", x, kernel.transpose(3, 2, 0, 1), bias, size=len(kernel), stride=stride)
             self.size = -(-self.size // stride)
 
-    def residual(self, block: _recipes.Residual, plain: bool) -> None:
+    def residual(self, block: bnn.BiRealBlock, plain: bool) -> None:
         shortcut, activation = self.value, block.activation
-        if block.stride > 1:
+        if block.strides > 1:
             pooled = self.window("AveragePool", shortcut, size=2, stride=2, count_include_pad=1)
             shortcut = self.add("Concat", pooled, pooled, axis=1)
         self.product(block.conv, block.norm, -activation.threshold[...])
@@ -72,7 +73,7 @@ def write_float(model: nnx.Sequential, shape: tuple[int, ...], path: Path, plain
         if isinstance(layer, nnx.Conv | nnx.Linear):
             norms = (each for each in layers[index + 1 : index + 3] if isinstance(each, nnx.BatchNorm))
             graph.product(layer, next(norms, None))
-        elif isinstance(layer, _recipes.Residual):
+        elif isinstance(layer, bnn.BiRealBlock):
             graph.residual(layer, plain)
         elif layer is _recipes._max_pool:
             graph.value, graph.size = graph.window("MaxPool", graph.value, size=2, stride=2), -(-graph.size // 2)

@@ -27,11 +27,10 @@ def _last_report(folder: Path) -> dict:
     return (read_log(folder) or [{"step": 0}])[-1]
 
 
-def measure(runs: Path, name: str) -> dict:
-    """The times cover the steps after `resumed_at`."""
-    (recipe, flags), folder = RUNS[name], runs / name
+def measure(folder: Path, recipe: str, data: str, flags: list[str]) -> dict:
+    """Trains and exports one run. The times cover the steps after `resumed_at`."""
     resumed_at, before = _last_report(folder)["step"], _cpu_seconds()
-    found = trained(folder, recipe, "fashion-mnist", *(flag.format(runs=runs) for flag in flags.split()))
+    found = trained(folder, recipe, data, *flags) | {"data": Path(data).name}
     last = _last_report(folder)
     found |= {
         "cpu_seconds": round(_cpu_seconds() - before),
@@ -48,4 +47,8 @@ if __name__ == "__main__":
     parser.add_argument("--results", type=Path, default=RESULTS / "accuracy.json")
     parser.add_argument("--runs", type=Path, default=Path("runs/accuracy"), help="kept, so that a run can resume")
     args = parser.parse_args()
-    record(args.results, "named in each case", {name: functools.partial(measure, args.runs, name) for name in RUNS})
+    cases = {}
+    for name, (recipe, text) in RUNS.items():
+        flags = [flag.format(runs=args.runs) for flag in text.split()]
+        cases[name] = functools.partial(measure, args.runs / name, recipe, "fashion-mnist", flags)
+    record(args.results, "named in each case", cases)

@@ -64,7 +64,7 @@ def input_ranges(sample: Call) -> list[Any]:
 
 
 def _synthetic(seed: int, shape: list[int], dtype: str, rows: int, bounds: list[Any] | None) -> ArrayLike:
-    """Even rows lie within `bounds`. Other rows grow from 0.1 to 300, since a change may show at any size."""
+    """A seeded input. Even rows lie within `bounds`. The rest grow from 0.1 to 300, so that any size is tried."""
     random = np.random.RandomState(seed)  # NumPy promises never to change this stream.
     if dtype.startswith("key"):
         return jax.random.split(jax.random.key(seed), tuple(shape))
@@ -111,7 +111,7 @@ def _digest(output: np.ndarray, saved: Fingerprint) -> np.ndarray:
 
 
 def _calls(program: Program) -> list[Call]:
-    """The shapes to try, in order."""
+    """The input shapes to try, in order."""
     if (sample := program.sample or program.network.guess_call(program.network.shapes | program.packed)) is None:
         return []
     per_row = sum(like.size for like in sample.arrays) / max(sample.examples, 1)

@@ -22,13 +22,15 @@ _CAST, _POOL = "convert_element_type", "reduce_window_max"
 
 
 class Fold(NamedTuple):
+    """The norm that was folded into a layer's thresholds."""
+
     norm: str
     # The dtypes under 32 bits that the sums pass through. The thresholds hold their rounding. Version 1 omits them.
     rounding: tuple[str, ...] | None
 
 
 class Chain(NamedTuple):
-    """From one call of a layer to the result of its norm."""
+    """The equations from one call of a layer to the result of its norm."""
 
     layer: str
     fold: Fold
@@ -47,7 +49,7 @@ def _pools_each_channel(step: graph.Step) -> bool:
     return params["window_dimensions"][-1] == params["window_strides"][-1] == 1 and not any(params["padding"][-1])
 
 
-class _Flow:
+class _Readers:
     def __init__(self, trace: Trace):
         self.returned = set(map(id, graph.outputs(trace.jaxpr)))
         self.readers = collections.defaultdict(list)
@@ -75,7 +77,7 @@ class _Flow:
         return result not in self.returned and all(r.label == SIGN_INPUT or keeps_signs(r) for r in readers)
 
 
-def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.Step) -> Chain | None:
+def _chain(network: Network, readers_of: _Readers, layer: str, scaled: bool, sums: graph.Step) -> Chain | None:
     """Matches exactly: the layer's scale and bias, any pooling, then `(x - mean) * f(var, scale) + bias`."""
 
     def expect(name: str, path: str, *arrays: str) -> list[tuple[str, set[str]]]:
@@ -84,7 +86,7 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
 
     expected = [("mul", {join(layer, "scale")})] * scaled + expect("add", layer, "bias")
     norm, links, dtypes = None, [], set()
-    for step, index in flow.sole_readers(sums):
+    for step, index in readers_of.sole_readers(sums):
         if step.name in graph.IDENTITIES or (_pools_each_channel(step) and norm is None and not expected):
             continue
         others = set().union(*(origin.sources for place, origin in enumerate(step.operands) if place != index))
@@ -108,24 +110,24 @@ def _chain(network: Network, flow: _Flow, layer: str, scaled: bool, sums: graph.
             # Only some releases of Flax compute in the norm's own dtype, and a file must open in all of them.
             dtypes.add(jnp.dtype(network.layers[norm].dtype or dtype))
             rounding = tuple(sorted(each.name for each in dtypes if each.itemsize < 4))
-            return Chain(layer, Fold(norm, rounding), links) if flow.only_signs_read(step) else None
+            return Chain(layer, Fold(norm, rounding), links) if readers_of.only_signs_read(step) else None
     return None
 
 
 def find_chains(network: Network, trace: Trace, scaled: Mapping[str, bool]) -> list[Chain]:
-    """`scaled` says, for each layer that may fold, whether its kernel has a scale."""
-    flow, chains = _Flow(trace), []
+    """Finds the norms that can fold. `scaled` says, for each candidate layer, whether its kernel has a scale."""
+    readers_of, chains = _Readers(trace), []
     layer: str | None = None
     for step in trace.steps:
         if step.label == graph.KERNEL:
             layer = next((owner(name) for name in step.operands[0].sources), None)
         elif step.label == graph.SIGN_SUMS and layer is not None and layer in scaled:
-            chains.append(_chain(network, flow, layer, scaled[layer], step))
+            chains.append(_chain(network, readers_of, layer, scaled[layer], step))
     return [chain for chain in chains if chain]
 
 
 def still_read(trace: Trace, chains: Iterable[Chain]) -> frozenset[str]:
-    """What the outputs depend on once `chains` are folded."""
+    """The names of the arrays on which the outputs depend once `chains` are folded."""
     bypassed = {id(equation): index for chain in chains for equation, index in chain.links}
     outputs = graph.analyse(trace.jaxpr, trace.origins, bypassed)[1][: len(trace.outputs)]
     return trace._replace(outputs=outputs).read
@@ -154,7 +156,7 @@ def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
 
 
 def run(trace: Trace, chains: Sequence[Chain], arrays: Arrays) -> Any:
-    """The traced call, with a comparison in place of each chain."""
+    """Evaluates the traced call, with a comparison in place of each chain."""
     carried = {id(equation): index for chain in chains for equation, index in chain.links}
     norms = {id(chain.links[-1][0]): chain.fold.norm for chain in chains}
 

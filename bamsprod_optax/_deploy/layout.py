@@ -13,7 +13,7 @@ from bamsprod_optax._quant.packed import PackedArray, layout_of, vmap_axes
 
 @jax.jit
 def to_stored(packed: PackedArray) -> tuple[jax.Array, jax.Array | None]:
-    """`ceil(size / 32)` words a plane, whatever the kernel's shape, and each distinct scale once."""
+    """Returns `ceil(size / 32)` words for each plane, whatever the kernel's shape, and each distinct scale once."""
     layout = layout_of(packed)
     full, rest = divmod(layout.inputs, bits.WORD)
 

@@ -26,7 +26,7 @@ def mesh(axes: Mapping[str, str]) -> Mesh:
 
 
 def call(function: Callable[..., Result], axes: Mapping[str, str], *arguments: Any) -> Result:
-    """With no mesh if the model allows it, or else under a mesh of one device with these `axes`.
+    """Calls `function` with no mesh if the model allows it, or else under a one-device mesh with these `axes`.
 
     A model that holds a mesh of its own may refuse both, and then runs under the current one.
     """

@@ -19,14 +19,16 @@ _STATEFUL = "Use `pack_weights`, whose model keeps its state."
 
 @dataclasses.dataclass(eq=False)
 class Program:
+    """The static part of a `FrozenModel`."""
+
     network: Network
     packed: dict[str, PackedArray]  # the shapes of the packed kernels, by name
     specs: dict[str, sharding.Spec]  # of the kernels that an Explicit mesh split
     folds: dict[str, folding.Fold] = dataclasses.field(default_factory=dict)  # by the binary layer's path
-    # What the folds replace, for a call that they do not fit. A file does not hold it.
+    # The arrays that the folds replace, for a call that the folds do not fit. A file does not hold them.
     spare: Arrays | None = None
     unused: frozenset[str] = frozenset()  # the variables of packed kernels' quantizers, if nothing else reads them
-    sample: Call | None = None  # the shapes of a call that works
+    sample: Call | None = None  # the shapes of a call that is known to run
     input_ranges: list[Any] | None = None  # of the sample, for the fingerprint
     # Over all calls so far: one may write a variable that another reads.
     read: set[str] = dataclasses.field(default_factory=set)
@@ -40,12 +42,12 @@ class Program:
 
     @functools.cached_property
     def compiled(self) -> Callable[[Arrays, Call], Any]:
-        """Its cache belongs to this program, and is freed with it."""
+        """The jitted `run`. Its cache belongs to this program, and is freed with it."""
         return jax.jit(self.run)
 
     @functools.cached_property
     def compiled_for_arrays(self) -> Callable[[Arrays, tuple], Any]:
-        """For the usual call. Making a `Call` takes as long as a small layer."""
+        """The jitted `run` for plain array inputs. Making a `Call` takes as long as a small layer."""
         # A packed convolution has work enough for several threads.
         jit: Any = (
             jax.jit if any(layer.settings["kind"] == "conv" for layer in self.network.layers.values()) else latency.jit
@@ -56,7 +58,7 @@ class Program:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def store(self, arrays: Arrays) -> Arrays:
-        """From the model's arrays to the stored ones, before folding."""
+        """Converts the model's arrays to the stored ones, before folding."""
         stored = {name: array for name, array in arrays.items() if name not in self.packed}
         for name in self.packed:
             whole = sharding.replicated(sharding.placement(arrays[name].words[0]))
@@ -89,7 +91,7 @@ class Program:
         return shapes_of(jax.eval_shape(self.store, self.network.shapes | self.packed))
 
     def shapes(self) -> Arrays:
-        """Of the stored arrays."""
+        """The shapes of the stored arrays."""
         dropped = self.unused.union(*(folding.replaced(layer, fold.norm) for layer, fold in self.folds.items()))
         shapes = {name: like for name, like in self.unfolded.items() if name not in dropped}
         for fold in self.folds.values():
@@ -99,12 +101,12 @@ class Program:
         return shapes
 
     def quantizer_variables(self) -> frozenset[str]:
-        """The names of those that belong to the quantizers of packed kernels."""
+        """The names of the variables that belong to the quantizers of packed kernels."""
         kernels = (kernel for kernel in self.network.kernels.values() if kernel.name in self.packed)
         return frozenset(name for kernel in kernels for name in kernel.variables)
 
     def settings(self) -> dict[str, Settings]:
-        """The shapes are here because two kernels of different shapes can pack to as many words."""
+        """Each layer's settings. They include kernels' shapes, because different shapes can pack to as many words."""
         kernels = {path: kernel.name for path, kernel in self.network.kernels.items() if kernel.name in self.packed}
         shapes = {path: {"shape": list(self.packed[name].shape)} for path, name in kernels.items()}
         return {path: layer.settings | shapes.get(path, {}) for path, layer in self.network.layers.items()}
@@ -113,7 +115,7 @@ class Program:
         return self.network.trace(unfolded, call, self._restore)
 
     def chains(self, trace: Trace) -> list[folding.Chain]:
-        """Those of dense and conv layers that no `scan` or `vmap` stacks."""
+        """The norms that can fold, after dense and conv layers that no `scan` or `vmap` stacks."""
         scaled = {
             path: self.packed[kernel.name].scale is not None
             for path, kernel in self.network.kernels.items()
@@ -124,7 +126,7 @@ class Program:
         return folding.find_chains(self.network, trace, scaled)
 
     def check_stateless(self, trace: Trace) -> None:
-        """A frozen model is a pure function, so it refuses a call that is not."""
+        """Raises if the call draws random numbers or keeps state, which a frozen model cannot."""
         if drawn := trace.read & self.network.streams.keys():
             raise ValueError(
                 f"The model draws random numbers in evaluation mode, from {owner(min(drawn))!r}, and a frozen model "
@@ -149,8 +151,8 @@ class Program:
         self.read |= read
         self.written |= written
 
-    def _folded(self, stored: Arrays, stand_ins: Arrays, call: Call) -> tuple[Trace, list[folding.Chain]]:
-        trace = self.trace({name: stored[name] for name in self.unfolded if name in stored} | stand_ins, call)
+    def _folded(self, stored: Arrays, placeholders: Arrays, call: Call) -> tuple[Trace, list[folding.Chain]]:
+        trace = self.trace({name: stored[name] for name in self.unfolded if name in stored} | placeholders, call)
         return trace, [
             chain
             for chain in self.chains(trace)

@@ -19,7 +19,7 @@ TALLY = "bamsprod_size", "bamsprod_mean", "bamsprod_var"
 
 
 class Tally(NamedTuple):
-    """For each channel."""
+    """The count, mean and variance of the values that each channel has seen."""
 
     size: jax.Array
     mean: jax.Array
@@ -30,6 +30,7 @@ class Tally(NamedTuple):
         return Tally(*[jnp.zeros_like(like, jnp.promote_types(like.dtype, jnp.float32))] * 3)
 
     def pool(self, other: "Tally") -> "Tally":
+        """The statistics of both sets of values together."""
         size = self.size + other.size
         share, gap = other.size / size.clip(1), other.mean - self.mean
         var = (1 - share) * self.var + share * other.var + share * (1 - share) * gap**2
@@ -63,20 +64,20 @@ def observe(norm: Any, x: jax.Array, mask: jax.Array | None, tally: Tally) -> tu
 
 
 def tallies(network: Network, state: Arrays) -> dict[str, Tally]:
-    """By path, from the variables after a measuring call."""
+    """Collects each norm's tally, by path, from the variables after a measuring call."""
     names = {path: [join(path, name) for name in TALLY] for path in network.norms}
     return {path: Tally(*(state[name] for name in parts)) for path, parts in names.items() if parts[0] in state}
 
 
 def unmeasured(network: Network, arrays: Arrays, call: Call, measured: Mapping[str, Tally]) -> list[str]:
     """The norms whose statistics the model uses, but which measured nothing."""
-    idle = [path for path in network.norms if path not in measured or not np.any(measured[path].size)]
-    read = network.trace(arrays, call).read if idle else ()
-    return [path for path in idle if join(path, "mean") in read]
+    unused = [path for path in network.norms if path not in measured or not np.any(measured[path].size)]
+    read = network.trace(arrays, call).read if unused else ()
+    return [path for path in unused if join(path, "mean") in read]
 
 
 def as_batches(data: Any) -> Iterator[tuple]:
-    """One array, or one dict of arrays, is one batch: iterating over it would give examples or keys."""
+    """Yields each batch as a tuple of inputs. One array, or one dict of arrays, is a single batch."""
     empty = True
     for batch in [data] if hasattr(data, "shape") or isinstance(data, Mapping) else data:
         inputs, empty = batch if isinstance(batch, tuple) else (batch,), False

@@ -65,7 +65,7 @@ def choose(
     if not (quantizers is None or callable(quantizers)):
         raise TypeError(f"`quantizers` is {quantizers!r}. {_FACTORY_EXAMPLE}")
     check_pad_value(pad_value)
-    plan, left = Plan(), {}
+    plan, unconverted = Plan(), {}
     for path, layer in layers.items():
         form = form_of(layer, forms)
         is_einsum = hasattr(layer, "einsum_str")
@@ -80,17 +80,17 @@ def choose(
                 continue
             if form and not is_einsum:
                 raise TypeError(f"{path!r} has its own `__call__`, which would be lost. Leave it out with `where`.")
-        left[path] = type(layer).__name__
+        unconverted[path] = type(layer).__name__
     if not plan:
-        known = [path for path in layers if path not in left]
-        unknown = f" It cannot convert {left}." if left else ""
+        known = [path for path in layers if path not in unconverted]
+        unknown = f" It cannot convert {unconverted}." if unconverted else ""
         raise ValueError(f"`binarize` has nothing to convert. `where` can choose among {known}.{unknown}")
     for path, options in plan.items():
         own = _checked(quantizers(path, layers[path])) if quantizers else {}
         plan[path] = defaults | own | options | {"keep_dtype": True}
-    if left:
+    if unconverted:
         warnings.warn(
-            f"`binarize` cannot convert {left}, so their kernels stay real. Rewrite them with `binary_dot` or a "
+            f"`binarize` cannot convert {unconverted}, so their kernels stay real. Rewrite them with `binary_dot` or a "
             "binary layer, or leave them out with `where`.",
             stacklevel=3,
         )

@@ -13,7 +13,7 @@ ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """A pytree whose leaves are the arrays."""
+    """A model's arguments, as a pytree whose leaves are their arrays."""
 
     arrays: list[Any]
     structure: jax.tree_util.PyTreeDef = dataclasses.field(metadata={"static": True})
@@ -22,7 +22,7 @@ class Call:
 
     @staticmethod
     def of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> "Call":
-        """A positional number is an input. A keyword's is a setting."""
+        """Splits the arguments. A positional number counts as an input, and a keyword's number as a setting."""
         leaves, structure = jax.tree.flatten((tuple(args), dict(kwargs)))
         positional = len(jax.tree.leaves(args)) if kwargs else len(leaves)
         constants = tuple(
@@ -46,7 +46,7 @@ class Call:
         return next((np.shape(array)[0] for array in self.arrays if np.shape(array)), 0)
 
     def with_batch(self, size: Any) -> "Call":
-        """Shapes alone, with `size` in place of the batch's."""
+        """The call's shapes, with `size` as the batch size."""
 
         def resize(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             batched = like.shape[:1] == (self.examples,)
@@ -56,7 +56,7 @@ class Call:
 
 
 def shapes_of(tree: Any) -> Any:
-    """Without shardings, which name devices and so cannot be pickled."""
+    """The shapes and dtypes of a tree. Shardings are dropped, because they name devices and cannot be pickled."""
 
     def shape_of(x: Any) -> jax.ShapeDtypeStruct:
         like = x if isinstance(x, jax.ShapeDtypeStruct) else jax.typeof(x)

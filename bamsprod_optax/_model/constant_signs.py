@@ -63,7 +63,7 @@ def _result(name: str, params: dict[str, Any], operands: list[_Signs]) -> _Signs
 
 
 def find(network: Network, arrays: Arrays, sample: Call) -> list[str]:
-    """The paths of the layers. Trained weights count as unknown, but an input quantizer's own count as they are."""
+    """Returns those layers' paths. Weights count as unknown, except an input quantizer's, such as a threshold of 0."""
     trace, found, after_constant_sign = network.trace(arrays, sample), [], False
     kernels = {
         id(step.equation): owner(min(step.operands[0].sources, default=""))

@@ -34,7 +34,7 @@ def check_pad_value(pad_value: object) -> None:
 
 
 def check_packed(kernel: Kernel, quantizer: Quantizer | None) -> None:
-    """For a layer, whose quantizer may have changed since its kernel was packed."""
+    """Raises if a layer's quantizer has changed its encoding since the kernel was packed."""
     if isinstance(kernel, PackedArray) and (quantizer is None or encoding_of(quantizer) not in (None, kernel.encoding)):
         raise ValueError(
             f"The kernel was packed as {kernel.encoding}, but the layer's `kernel_quantizer` is {quantizer}. "
@@ -43,7 +43,7 @@ def check_packed(kernel: Kernel, quantizer: Quantizer | None) -> None:
 
 
 def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geometry) -> tuple[Kernel, jax.Array | None]:
-    """What to multiply by, and the scale to apply afterwards. The scales of groups cannot wait until then."""
+    """Returns the kernel's levels, and the scale to apply after the product. Scales of groups stay in the levels."""
     if not isinstance(kernel, PackedArray):
         levels, scale = factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
         if scale is not None and (encoding := encoding_of(quantizer)) and encoding.group_size:
@@ -76,7 +76,7 @@ def forward(
     options: dict[str, Any],
     keep_dtype: bool = False,
 ) -> jax.Array:
-    """`options` are the keywords of the product, such as `precision`."""
+    """Computes a binary layer's output. `options` are the keywords of the product, such as `precision`."""
     x, is_packed = jnp.asarray(x), isinstance(kernel, PackedArray)
     declared = kernel._layout.declared if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer) is not None
     inputs = encoding_of(input_quantizer) if declared or is_packed else None
@@ -84,24 +84,26 @@ def forward(
     grouped = weights is not None and weights.scale == "group"
     options = {name: value for name, value in options.items() if value is not None or name == "precision"}
 
-    stand_in = jnp.zeros((1,) * kernel.ndim, kernel.dtype)  # `promote` takes only arrays.
+    placeholder = jnp.zeros((1,) * kernel.ndim, kernel.dtype)  # `promote` takes only arrays.
 
     def flax_dtype(*arrays: jax.Array | None) -> np.dtype:
         x, kernel, bias = jax.eval_shape(promote, *arrays)
         product = options.get("preferred_element_type") or jnp.result_type(x, kernel)
         return jnp.result_type(product, product if bias is None else bias)
 
-    kept = flax_dtype(x, stand_in, bias) if keep_dtype else None
+    output_dtype = flax_dtype(x, placeholder, bias) if keep_dtype else None
     x, input_levels, rescale = quantize_input(input_quantizer, x, geometry, kernel.shape, inputs is not None)
-    if is_packed and not declared and kept is None:  # Its sums are now exact, but its dtype stays that of training.
-        kept = flax_dtype(x, stand_in, None)
+    if (
+        is_packed and not declared and output_dtype is None
+    ):  # Its sums are now exact, but its dtype stays that of training.
+        output_dtype = flax_dtype(x, placeholder, None)
 
     levels, scale = _factor_kernel(kernel, kernel_quantizer, geometry)
     if geometry.mask is not None:
         if geometry.mask.shape != kernel.shape:
             raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
         levels = (packed.values_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
-    operand = stand_in if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
+    operand = placeholder if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
     if inputs is None or input_levels:
         x, operand, _ = promote(x, operand, None)
     else:
@@ -126,7 +128,7 @@ def forward(
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
         y = y + spread(bias.reshape([sizes[index] for index in order]), places, y)
-    return y if kept is None else y.astype(kept)
+    return y if output_dtype is None else y.astype(output_dtype)
 
 
 def _promote(x: jax.Array, kernel: jax.Array, bias: None) -> tuple[jax.Array, jax.Array, None]:

@@ -47,7 +47,7 @@ class Geometry(abc.ABC):
     pad_value: float = 0.0
 
     def settings(self) -> dict[str, Any]:
-        """What a saved file must agree with."""
+        """The layer's settings, with which a saved file must agree."""
         return {"kind": self.kind}
 
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
@@ -64,7 +64,7 @@ class Geometry(abc.ABC):
 
 
 class Contraction(Geometry):
-    """As `lax.dot_general`."""
+    """A product that is one `lax.dot_general`."""
 
     kind = "general"
 
@@ -123,7 +123,7 @@ class Einsum(Geometry):
         self.contracted = tuple(axis for axis, letter in enumerate(kernel) if letter not in output)
 
     def _letters(self, ndim: int) -> tuple[str, str, str]:
-        """Of the input, the kernel and the output, with each ellipsis spelled out."""
+        """The axis letters of the input, the kernel and the output, with each ellipsis spelled out."""
         x, kernel, output = self.equation.replace("->", ",").split(",")
         spare = "".join(letter for letter in string.ascii_letters if letter not in self.equation)
         counts = [max(rank - len(term) + 3, 0) * ("..." in term) for term, rank in ((x, ndim), (kernel, self.rank))]

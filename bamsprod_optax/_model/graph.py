@@ -25,7 +25,7 @@ SLICES = "slice", "dynamic_slice", "squeeze", "broadcast_in_dim"
 
 
 class Origin(NamedTuple):
-    """Where a value comes from. Inputs of the graph have names."""
+    """Which of the graph's named inputs a value comes from."""
 
     sources: frozenset[str] = frozenset()  # those that it depends on
     copy_of: str | None = None  # the one that it is, perhaps sliced or transposed
@@ -174,7 +174,7 @@ def _step(equation: Equation, operands: list[Origin]) -> tuple[list[list[Step]],
 def analyse(
     jaxpr: Jaxpr, inputs: Sequence[Origin], bypassed: Mapping[int, int] | None = None
 ) -> tuple[list[Step], list[Origin]]:
-    """Each equation with its operands' origins, and the origins of the outputs.
+    """Returns each equation with its operands' origins, and the origins of the outputs.
 
     `bypassed` maps the `id` of an equation to the only operand that it will read.
     """

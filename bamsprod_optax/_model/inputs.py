@@ -44,7 +44,7 @@ def _per_example(function: Callable[[jax.Array], Any], x: jax.Array, axes: Axes,
 
 
 def _token_scaling(scale: jax.Array, summed: Axes, batch: Axes) -> Callable[[jax.Array], jax.Array]:
-    """The result of a `dot_general` starts with the input's batch axes, and then its free ones."""
+    """Returns a function that scales each token's sums. Their axes are the input's batch axes, then its free ones."""
     order = *batch, *(axis for axis in range(scale.ndim) if axis not in (*batch, *summed))
     scale = scale.transpose(*order, *summed).squeeze(range(len(order), scale.ndim))
     return lambda sums: sums * spread(scale, tuple(range(len(order))), sums)
@@ -53,7 +53,7 @@ def _token_scaling(scale: jax.Array, summed: Axes, batch: Axes) -> Callable[[jax
 def _scaled_by_example(
     quantizer: Quantizer, x: jax.Array, geometry: Geometry, kernel: Shape, as_levels: bool
 ) -> QuantizedInput:
-    """For a function such as `scaled_sign`, which takes a statistic of all that it is given."""
+    """Applies a quantizer such as `scaled_sign`, whose scale is a statistic, to each token or image alone."""
     encoding, dot, axes = encoding_of(quantizer), geometry.as_dot(x, kernel), geometry.example_axes(x)
     assert encoding is not None
     is_image, dtype = isinstance(geometry, Windowed), jnp.result_type(x, float)
@@ -70,7 +70,7 @@ def _scaled_by_example(
 def quantize_input(
     quantizer: Quantizer | None, x: jax.Array, geometry: Geometry, kernel: Shape, as_levels: bool
 ) -> QuantizedInput:
-    """With `as_levels`, any scale waits until after the product if it can, so that the sums stay whole."""
+    """Quantizes `x`. With `as_levels`, a scale waits until after the product if it can, so that sums stay whole."""
     if quantizer is None:
         return QuantizedInput(x)
     if (encoding := encoding_of(quantizer)) is None:

@@ -105,7 +105,7 @@ class Trace(NamedTuple):
 
     @property
     def read(self) -> frozenset[str]:
-        """What the outputs depend on."""
+        """The names of the arrays on which the outputs depend."""
         return frozenset[str]().union(*(origin.sources for origin in self.outputs))
 
 
@@ -128,7 +128,7 @@ class Network(abc.ABC):
     def apply(
         self, arrays: Arrays, call: Call, observer: Observer | None = None, measure: bool = False
     ) -> tuple[Any, Arrays]:
-        """The outputs, and the variables afterwards. With `measure`, see `batch_stats`."""
+        """Returns the outputs, and the variables after the call. For `measure`, see `batch_stats`."""
         args, kwargs = call.arguments()
         outputs, state = self._apply(self._zero_streams() | arrays, args, self.keywords | kwargs, observer, measure)
         if len(after := Call.of(args, kwargs).arrays) == len(call.arrays):  # An argument may hold variables too.
@@ -140,7 +140,7 @@ class Network(abc.ABC):
 
     @property
     def kernels(self) -> dict[str, Kernel]:
-        """Of the binary layers, by path."""
+        """The binary layers' kernels, by path."""
         return {path: layer.kernel for path, layer in self.layers.items() if layer.kernel}
 
     @property
@@ -150,7 +150,7 @@ class Network(abc.ABC):
         return [path for path in paths if join(path, "var") in self.statistics]
 
     def guess_call(self, arrays: Arrays) -> Call | None:
-        """One input on which the model traces, among the shapes that its kernels suggest. For lack of a sample."""
+        """Finds an input on which the model traces, among the shapes that its kernels suggest."""
         shapes = [like.shape for like in self.shapes.values() if like.ndim > 1]
         widths = sorted({size for shape in shapes for size in (shape[0], shape[-2])})[:8]
         images = [(side, side) for side in (32, 28, 8, 16, 64, 224)]
@@ -163,7 +163,7 @@ class Network(abc.ABC):
         return None
 
     def trace(self, arrays: Arrays, call: Call, restore: Callable[[Arrays], Arrays] = dict) -> Trace:
-        """`restore` makes the model's arrays from `arrays`, inside the graph."""
+        """Traces a call. `restore` makes the model's arrays from `arrays`, inside the graph."""
         given = self._zero_streams() | arrays | {f"{_INPUT}{index}": x for index, x in enumerate(call.arrays)}
         names: list[str] = []
 

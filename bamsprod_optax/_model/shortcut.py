@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from flax.linen import avg_pool
+from jax import lax
 
 # Weights flip, so a norm's statistics must follow faster than Flax's default lets them.
 NORM_MOMENTUM = 0.9
@@ -18,7 +18,8 @@ def check_widths(in_features: int, out_features: int, projection: bool) -> None:
 
 def pooled(x: jax.Array, stride: int) -> jax.Array:
     """The mean of each `stride` by `stride` window of (..., height, width, channels)."""
-    return x if stride == 1 else avg_pool(x, (stride, stride), (stride, stride), "SAME")
+    window = *[1] * (x.ndim - 3), stride, stride, 1
+    return x if stride == 1 else lax.reduce_window(x, 0.0, lax.add, window, window, "SAME") / stride**2
 
 
 def repeated(x: jax.Array, features: int) -> jax.Array:

@@ -49,7 +49,7 @@ def _stacked_axes(kernel: Kernel, shape: Shape, kept: Axes | None) -> Axes:
 
 
 def plan(network: Network, arrays: Arrays, sample: Call | None, quiet: bool = False) -> Plan:
-    """With a sample, a kernel that other code reads stays as it is."""
+    """Chooses the kernels to pack. With a sample, a kernel that other code reads is left out."""
     kernels = {kernel.name: kernel for kernel in network.kernels.values() if kernel.quantizer is not None}
     latent = [name for name in kernels if not is_packed(arrays[name])]
     axes, others = _uses(network.trace(arrays, sample)) if sample and latent else ({}, set())
@@ -77,7 +77,7 @@ def pack_one(arrays: Arrays, kernel: Kernel, stacked: Axes, assume: Encoding | N
 
 
 def pack(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
-    """All the arrays, with the kernels packed. They are copies, so training on with donated buffers spares them."""
+    """Returns copies of all the arrays, with the kernels packed. Training may then donate the originals."""
     if not (chosen := plan(network, arrays, sample)):
         raise ValueError("The model has no layer with a quantized kernel. Use the binary layers, or `binarize` it.")
     for name, hardness in arrays.items():

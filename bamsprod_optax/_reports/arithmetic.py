@@ -47,8 +47,8 @@ def count(network: Network, steps: Sequence[graph.Step], one_bit: bool = False) 
         inside = one_bit or ONE_BIT in graph.scope(step.equation)
         if step.name in graph.PRODUCTS and (layer := _layer(network, step)) is not None:
             counts[layer, inside] += _multiply_adds(step)
-        # Only one branch runs, and the dearest counts. A platform's branches all compute the default's product.
+        # Only one branch runs, and the costliest counts. A platform's branches all compute the default's product.
         bodies = step.bodies[-1:] if graph.is_platform_choice(step.equation) else step.bodies
-        dearest = max((count(network, body, inside) for body in bodies), key=Counter.total, default=Counts())
-        counts.update({key: value * _repeats(step) for key, value in dearest.items()})  # type: ignore[misc]
+        costliest = max((count(network, body, inside) for body in bodies), key=Counter.total, default=Counts())
+        counts.update({key: value * _repeats(step) for key, value in costliest.items()})  # type: ignore[misc]
     return counts

@@ -46,7 +46,7 @@ class Diagnosis(list[Finding]):
         return "\n".join([*map(str, self or ["No problem found."]), self.unchecked]).strip()
 
 
-def _not_finite(network: Network, arrays: Arrays, seen: dict[str, dict[str, float]]) -> list[Finding]:
+def _not_finite(network: Network, arrays: Arrays, by_layer: dict[str, dict[str, float]]) -> list[Finding]:
     real = {name: array for name, array in arrays.items() if jnp.issubdtype(jnp.result_type(array), jnp.floating)}
     broken: dict[str, str] = {}
     for name, array in real.items():
@@ -54,15 +54,15 @@ def _not_finite(network: Network, arrays: Arrays, seen: dict[str, dict[str, floa
         stack = stack if jnp.shape(array)[: len(stack)] == stack else ()
         found = np.ravel(stacks.mean(jnp.isnan(array), stack))
         broken |= {layer: name for layer, share in zip(stacks.names(owner(name), stack), found, strict=True) if share}
-    cure = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
+    advice = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
     if broken:
-        return [Finding("nan", path, f"`{name}` holds NaN. {cure}") for path, name in broken.items()]
-    first = [path for path, shares in seen.items() if shares["nan"]][:1]
+        return [Finding("nan", path, f"`{name}` holds NaN. {advice}") for path, name in broken.items()]
+    first = [path for path, shares in by_layer.items() if shares["nan"]][:1]
     return [Finding("nan", path, "NaN reaches its input. Check the data and the layers before it.") for path in first]
 
 
-def _signal_faults(seen: dict[str, dict[str, float]]) -> Iterator[Finding]:
-    for path, shares in seen.items():
+def _signal_faults(by_layer: dict[str, dict[str, float]]) -> Iterator[Finding]:
+    for path, shares in by_layer.items():
         if shares["stuck"] > 0.05:
             yield Finding(
                 "weights_outside_window",
@@ -188,11 +188,13 @@ def diagnose(network: Network, arrays: Arrays, sample: Call | None, opt_state: o
         raise ValueError("The model has no binary layer to diagnose. Use the binary layers, or `binarize` it.")
     if any(map(is_packed, arrays.values())):
         raise ValueError("`diagnose` reads the latent weights, which a packed model lacks. Pass the trained model.")
-    seen, fresh = observe(network, arrays, sample)
-    if broken := _not_finite(network, arrays, seen):
+    by_layer, fresh = observe(network, arrays, sample)
+    if broken := _not_finite(network, arrays, by_layer):
         return Diagnosis(broken)  # NaN spoils every other measurement.
     tracked = [state for state in metrics.states(opt_state, metrics.TrackFlipsState) if state.count[...] >= MIN_STEPS]
-    diagnosis = Diagnosis([*_schedule_faults(opt_state), *_optimizer_faults(network, opt_state), *_signal_faults(seen)])
+    diagnosis = Diagnosis(
+        [*_schedule_faults(opt_state), *_optimizer_faults(network, opt_state), *_signal_faults(by_layer)]
+    )
     diagnosis += [finding for state in tracked for finding in _flip_faults(network, state)]
     diagnosis += _stale_statistics(network, arrays, fresh, examples)
     if not tracked:

@@ -55,7 +55,7 @@ def _layer_with(checksum: int, network: Network, arrays: Arrays, path: str) -> s
 
 
 def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, dict[str, float]], dict[str, Tally]]:
-    """Per binary layer, shares measured on the sample; and the sample's batch statistics."""
+    """Returns each binary layer's measured shares, and the sample's batch statistics."""
     # `scan`, `vmap` and `shard_map` run one call in parts. Those with the same kernel are judged together.
     parts: dict[str, dict[tuple[int, int], list[Arrays]]] = {}
     sites = itertools.count()

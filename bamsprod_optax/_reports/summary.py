@@ -61,7 +61,7 @@ class Summary:
 
 
 def _program(network: Network, arrays: Arrays, sample: Call | None) -> Program:
-    """What `freeze` would store. Only an undeclared quantizer has to be run for that."""
+    """The program that `freeze` would make. Only an undeclared quantizer has to be run for that."""
     packed = {}
     for name, (kernel, stacked) in weights.plan(network, arrays, sample, quiet=True).items():
         like = network.shapes if encoding_of(kernel.quantizer) else arrays

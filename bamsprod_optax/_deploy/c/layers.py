@@ -10,13 +10,13 @@ TILE = WORD  # A tile's signs fill one word.
 
 
 def words(bits: np.ndarray) -> np.ndarray:
-    """Packs along the last axis."""
+    """Packs truth values into 32-bit words, along the last axis."""
     filled = np.pad(bits, [(0, 0)] * (bits.ndim - 1) + [(0, -bits.shape[-1] % TILE)])
     return np.ascontiguousarray(np.packbits(filled, -1, "little")).view("<u4").astype(np.uint32)
 
 
 def _in_tiles(matrix: np.ndarray) -> np.ndarray:
-    """From (rows, outputs)."""
+    """Flattens a matrix (rows, outputs) one tile of outputs at a time."""
     tiles = [matrix[:, first : first + TILE].ravel() for first in range(0, matrix.shape[1], TILE)]
     return np.concatenate([*tiles, np.zeros(-matrix.shape[1] % TILE, matrix.dtype)])
 

@@ -46,13 +46,13 @@ class View(NamedTuple):
         return View(self.base, strides, self.offset + sum(taken.start * stride for taken, stride in pairs))
 
     def fills(self, shape: Shape) -> bool:
-        """Whether it is the whole of a buffer, in order."""
+        """Whether the view is the whole of a buffer, in order."""
         return isinstance(self.base, Buffer) and (self.base.size, self.strides) == (math.prod(shape), row_major(shape))
 
 
 @dataclasses.dataclass
 class Loop:
-    """`lines` stand for the element of `views[i]` with `{i}`. The first view is written."""
+    """One loop nest. In `lines`, `{i}` stands for the element of `views[i]`. The first view is written."""
 
     shape: Shape
     views: list[View]

@@ -11,7 +11,7 @@ _LINE = 16  # Buffers of floats start on a cache line.
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """`size` counts one example's elements. A block's examples lie one after another."""
+    """Memory for one value. `size` counts one example's elements, and a block's examples follow each other."""
 
     size: int
     arena: str = "reals"  # or "words"; or the name of one of the caller's arrays
@@ -24,14 +24,14 @@ class Buffer:
 
 def allocate(uses: Sequence[Sequence[Buffer]], arena: str) -> int:
     """Sets the offsets of one arena's buffers, given those that each step uses. Returns the arena's size."""
-    lives: dict[Buffer, tuple[int, int]] = {}
+    lifetimes: dict[Buffer, tuple[int, int]] = {}
     for step, buffers in enumerate(uses):
-        lives |= {buffer: (lives.get(buffer, (step,))[0], step) for buffer in buffers if buffer.arena == arena}
+        lifetimes |= {buffer: (lifetimes.get(buffer, (step,))[0], step) for buffer in buffers if buffer.arena == arena}
     placed: list[Buffer] = []
-    for buffer in sorted(lives, key=lambda buffer: -buffer.size):
-        first, last = lives[buffer]
-        rivals = [other for other in placed if lives[other][0] <= last and first <= lives[other][1]]
-        for other in sorted(rivals, key=lambda other: other.offset):
+    for buffer in sorted(lifetimes, key=lambda buffer: -buffer.size):
+        first, last = lifetimes[buffer]
+        overlapping = [other for other in placed if lifetimes[other][0] <= last and first <= lifetimes[other][1]]
+        for other in sorted(overlapping, key=lambda other: other.offset):
             if buffer.offset + buffer.size > other.offset:
                 buffer.offset = max(buffer.offset, -(-(other.offset + other.size) // _LINE) * _LINE)
         placed.append(buffer)
@@ -45,13 +45,13 @@ def literal(value: float) -> str:
 
 
 class Constants:
-    """Equal arrays, such as a tied layer's, are stored once."""
+    """The model's constant arrays. Equal ones, such as a tied layer's, are stored once."""
 
     def __init__(self) -> None:
         self._arrays: dict[tuple[str, bytes], tuple[str, np.ndarray]] = {}
 
     def add(self, role: str, array: np.ndarray) -> str:
-        """The name of `array`, flattened. It holds `uint32` words, or else floats."""
+        """Stores `array` flattened, as `uint32` words or else as floats, and returns its C name."""
         array = array.ravel() if array.dtype == np.uint32 else array.ravel().astype(np.float32)
         return self._arrays.setdefault((array.dtype.name, array.tobytes()), (f"{role}_{len(self._arrays)}", array))[0]
 

@@ -132,7 +132,7 @@ def _classes(name: str, class_names: Sequence[str] | None, count: int) -> tuple[
 
 
 def _kernels() -> str:
-    """layers.c, with the files that it includes in their places."""
+    """The text of layers.c, with the files that it includes in their places."""
     folder, seen = importlib.resources.files(__package__) / "kernels", set()
 
     def read(name: str) -> str:

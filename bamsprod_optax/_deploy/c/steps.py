@@ -57,15 +57,15 @@ class Plan:
         for node in readers:
             if node not in self._fused and node.op != "constant":
                 self._views[node] = self._compute(node)
-                for done in self._run_of(node):
+                for done in self._fused_group(node):
                     for operand in done.operands:
                         self._unread[operand].discard(done)
         for result, name in zip(results, outputs, strict=True):
-            last = self._whole(result)
+            last = self._contiguous(result)
             (last if last.arena == "reals" else self._copy(result)).arena = name
 
-    def _run_of(self, node: Node) -> list[Node]:
-        """`node`, after the fused nodes that it reads and their operands."""
+    def _fused_group(self, node: Node) -> list[Node]:
+        """The fused nodes that `node` reads, in order, and then `node` itself."""
         found = nodes.in_order([node], lambda each: each is node or each in self._fused)
         return [each for each in found if each is node or each in self._fused]
 
@@ -74,7 +74,7 @@ class Plan:
             return View(self.constants.add("values", node.settings), row_major(node.settings.shape))
         return self._views[node]
 
-    def _whole(self, node: Node) -> Buffer:
+    def _contiguous(self, node: Node) -> Buffer:
         view = self._view(node)
         if isinstance(view.base, Buffer) and (node.kind == "bits" or view.fills(node.shape)):
             return view.base
@@ -101,7 +101,7 @@ class Plan:
             element = loop.element(self._view(x))
             return f"({element} != 0)" if x.kind == "truth" else element
 
-        for each in self._run_of(node) if node.op in nodes.ELEMENTWISE and node not in self._views else ():
+        for each in self._fused_group(node) if node.op in nodes.ELEMENTWISE and node not in self._views else ():
             operands = list(map(value, each.operands))
             kind, formula = "int" if each.kind == "truth" else "float", FORMULAS[each.op]
             formula = "{0} ? {2} : {1}" if (each.op, kind) == ("select", "int") else formula
@@ -116,8 +116,8 @@ class Plan:
         self.steps.append(Step(f"{comment}, over {_dimensions(loop.shape)}", f"{name}(examples", loop.buffers))
 
     def _elementwise(self, node: Node, target: View) -> View:
-        """In place, if it is the last to read a buffer, and reads it in the order in which it writes."""
-        loop, run = self._loop(node, target), self._run_of(node)
+        """Emits a fused loop. It overwrites a buffer that it is the last to read, and reads in the order of writing."""
+        loop, run = self._loop(node, target), self._fused_group(node)
         for view in loop.views[1:]:
             holders = [each for each, held in self._views.items() if held.base is view.base]
             alone = sum(other.base is view.base for other in loop.views) == 1
@@ -133,7 +133,7 @@ class Plan:
 
     def _product(self, node: Node, then: Threshold | None, result: Buffer) -> None:
         (x,), (kernel, planes, sliding, _) = node.operands, node.settings
-        buffers, patch = [self._whole(x), result], kernel[..., 0].size if sliding else 1
+        buffers, patch = [self._contiguous(x), result], kernel[..., 0].size if sliding else 1
         if x.kind == "bits":
             function = "sign_product"
         else:
@@ -149,7 +149,7 @@ class Plan:
         if x in self._fused:
             self._product(x, node.settings, result)
             return result
-        source = self._whole(x)
+        source = self._contiguous(x)
         if node.op == "above":
             levels = self._define("threshold", layers.threshold(node.settings, self.constants))
             comment, call = "Packs signs", f"pack({levels}, examples * {node.size // channels}, {channels}"
@@ -167,7 +167,7 @@ class Plan:
     def _rearranged(self, node: Node) -> View:
         (x,) = node.operands
         if node.op == "reshape":
-            return View(self._whole(x), row_major(node.shape))
+            return View(self._contiguous(x), row_major(node.shape))
         view = self._view(x)
         if node.op == "transpose":
             return view._replace(strides=tuple(view.strides[axis] for axis in node.settings))
@@ -185,12 +185,14 @@ class Plan:
         if node.op == "product":
             self._product(node, None, buffer)
         elif node.op == "pool":
-            (op, sliding), buffers = node.settings, [self._whole(node.operands[0]), buffer]
+            (op, sliding), buffers = node.settings, [self._contiguous(node.operands[0]), buffer]
             call = f"pool({self._define('window', layers.window(node, sliding))}, {int(op == 'add')}, examples"
             self.steps.append(Step("Sum-pools" if op == "add" else "Max-pools", call, buffers))
         elif node.op == "poison":
             (x,), flags = node.operands, ", ".join(str(int(flag)) for flag in node.settings)
-            self.steps.append(Step("Looks for NaN", f"poison({flags}, examples, {x.size}", [self._whole(x), buffer]))
+            self.steps.append(
+                Step("Looks for NaN", f"poison({flags}, examples, {x.size}", [self._contiguous(x), buffer])
+            )
         elif node.op == "reduce":
             self._fill(node.shape, target, _STARTS[node.settings[0]])
             self._emit("A reduction", self._loop(node.operands[0], target, node.settings[0]))

@@ -5,11 +5,11 @@ import math
 from bamsprod_optax._model import graph
 
 
-def _free(atom: graph.Atom) -> list[int]:
+def _batch_axes(atom: graph.Atom) -> list[int]:
     return [axis for axis, size in enumerate(graph.shape(atom)) if not isinstance(size, int)]
 
 
-def _worked_along(equation: graph.Equation) -> list[int]:
+def _mixed_axes(equation: graph.Equation) -> list[int]:
     """The axes along which an operation can move values without changing the axis's size."""
     params = graph.params(equation)
     match graph.name(equation):
@@ -28,11 +28,11 @@ def mixes_examples(equation: graph.Equation) -> bool:
     if graph.name(equation) == "dim_as_value":
         return True
     for result in graph.outputs(equation):
-        axes, shape = _free(result), graph.shape(result)
-        if len(axes) > 1 or set(axes) & set(_worked_along(equation)):
+        axes, shape = _batch_axes(result), graph.shape(result)
+        if len(axes) > 1 or set(axes) & set(_mixed_axes(equation)):
             return True
         for operand in graph.inputs(equation):
-            for axis in _free(operand):
+            for axis in _batch_axes(operand):
                 old = graph.shape(operand)
                 if not axes:
                     return True

@@ -16,7 +16,7 @@ from bamsprod_optax._deploy.tracing import Function, trace
 from bamsprod_optax._model import graph
 from bamsprod_optax._model.calls import Call
 
-_MOVES = *graph.SLICES, "transpose", "rev", "gather", "split", "unstack", "tile"
+_REARRANGEMENTS = *graph.SLICES, "transpose", "rev", "gather", "split", "unstack", "tile"
 _LABELS = {graph.SIGNS: "sign", graph.ZEROS_AND_ONES: "bit"}
 _COMBINES = {"sum": "add", "max": "max", "min": "min"}
 _COMPOSED: dict[str, Callable[..., Node]] = {
@@ -36,7 +36,7 @@ def _inlined(jaxpr: graph.Jaxpr, call: Call) -> graph.Jaxpr:
     return graph.trace(lambda inputs: inline(jaxpr, inputs, rewrites, round_to_bfloat16), inputs)[0]
 
 
-def _moved(x: Node, indices: np.ndarray) -> Node | None:
+def _view_at(x: Node, indices: np.ndarray) -> Node | None:
     """The view of `x` that has its elements at `indices`, if they are evenly spaced."""
     if not indices.size or indices.min() < 0:
         return None if indices.size else nodes.constant(np.zeros(indices.shape))
@@ -58,7 +58,7 @@ def _moved(x: Node, indices: np.ndarray) -> Node | None:
     return nodes.broadcast(nodes.reshape(x, shape), indices.shape)
 
 
-def _move(equation: graph.Equation, x: Node, others: Sequence[Any]) -> list[Node]:
+def _rearrange(equation: graph.Equation, x: Node, others: Sequence[Any]) -> list[Node]:
     """Runs the operation on each element's index, so that JAX alone need know its parameters."""
     name, params = graph.name(equation), graph.params(equation)
     if any(isinstance(other, Node) for other in others):
@@ -69,7 +69,7 @@ def _move(equation: graph.Equation, x: Node, others: Sequence[Any]) -> list[Node
         return [nodes.reshape(nodes.broadcast(x, tuple(spread)), graph.shape(graph.result(equation)))]
     params = params | ({"fill_value": -1} if name == "gather" else {})
     results = graph.bind_with(equation, [np.arange(x.size, dtype=np.int32).reshape(x.shape), *others], params)
-    views = [_moved(x, np.asarray(indices)) for indices in results]
+    views = [_view_at(x, np.asarray(indices)) for indices in results]
     if None in views:
         raise Unsupported(f"`{name}` with indices that are not evenly spaced")
     return [view for view in views if view]
@@ -197,8 +197,8 @@ def lower(function: Function, free_jaxpr: graph.Jaxpr, call: Call, result: Any) 
     sign_inputs: dict[Node, Node] = {}
     for equation in equations:
         operands = read(graph.inputs(equation))
-        if graph.name(equation) in _MOVES:
-            results = _move(equation, operands[0], [values[id(atom)] for atom in graph.inputs(equation)[1:]])
+        if graph.name(equation) in _REARRANGEMENTS:
+            results = _rearrange(equation, operands[0], [values[id(atom)] for atom in graph.inputs(equation)[1:]])
         elif x := _sign_input(equation, operands):
             results, sign_inputs[operands[1]] = [operands[1]], x
         elif node := _compute(equation, operands):

@@ -21,7 +21,7 @@ Kind = Literal["real", "truth", "bits"]
 
 
 class Unsupported(ValueError):
-    """Its text names what the model does."""
+    """A model does something that has no node. The message names it."""
 
 
 class Window(NamedTuple):
@@ -86,7 +86,7 @@ class Node:
 
 
 def in_order(results: Iterable[Node], enter: Callable[[Node], bool] = lambda node: True) -> list[Node]:
-    """Each node after its operands. It does not recurse, because an unrolled loop can be deep."""
+    """Lists each node after its operands. It does not recurse, because an unrolled loop can be deep."""
     seen, order, stack = set(), [], [(node, False) for node in reversed(list(results))]
     while stack:
         node, finished = stack.pop()
@@ -99,7 +99,7 @@ def in_order(results: Iterable[Node], enter: Callable[[Node], bool] = lambda nod
 
 
 def readers_of(results: Sequence[Node]) -> dict[Node, list[Node | None]]:
-    """In order. `None` stands for the caller."""
+    """Maps each node, in order, to the nodes that read it. `None` stands for the caller."""
     readers: dict[Node, list[Node | None]] = {node: [] for node in in_order(results)}
     for node in readers:
         for operand in dict.fromkeys(node.operands):
@@ -110,7 +110,7 @@ def readers_of(results: Sequence[Node]) -> dict[Node, list[Node | None]]:
 
 
 def compact(array: np.ndarray) -> np.ndarray:
-    """With size 1 along each axis where nothing changes."""
+    """Shrinks to size 1 each axis along which `array` is constant."""
     for axis in range(array.ndim):
         first = array[(slice(None),) * axis + (slice(1),)]
         array = first if (array == first).all() else array
@@ -146,7 +146,7 @@ def transpose(x: Node, order: Sequence[int]) -> Node:
 
 
 def sliced(x: Node, ranges: dict[int, range]) -> Node:
-    """`ranges` is by axis, and the other axes stay whole."""
+    """Slices `x` by a `range` for some of its axes."""
     every = [ranges.get(axis, range(size)) for axis, size in enumerate(x.shape)]
     return x if every == list(map(range, x.shape)) else _view("slice", x, map(len, every), every)
 
@@ -162,7 +162,7 @@ def concatenate(parts: Sequence[Node], axis: int) -> Node:
 
 
 def pad(x: Node, value: float, widths: Sequence[Sequence[int]]) -> Node:
-    """As `lax.pad`."""
+    """Pads `x` as `lax.pad` does."""
     places, shape, kept = [], [], {}
     for axis, (size, (before, after, between)) in enumerate(zip(x.shape, widths, strict=True)):
         places.append(range(max(before, 0), max(before, 0) + (size - 1) * (between + 1) + 1, between + 1))

@@ -60,7 +60,7 @@ def _as_images(shape: Sequence[int]) -> Shape:
 
 
 def _depthwise(x: Node, kernel: np.ndarray, window: Window, border: float, shape: Shape) -> Node:
-    """A sum of shifted images, since each output reads one channel."""
+    """Writes a depthwise convolution as a sum of shifted images."""
     widths = [(0, 0, 0), *((*pad, 0) for pad in zip(window.before, window.after, strict=True)), (0, 0, 0)]
     x, terms = nodes.pad(x, border, widths), []
     for tap, weights in zip(itertools.product(*map(range, window.size)), kernel, strict=True):

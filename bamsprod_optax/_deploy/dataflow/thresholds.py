@@ -39,7 +39,7 @@ _LARGEST = int(np.finfo(np.float32).max.view(np.int32))
 
 
 def _nth_float(rank: np.ndarray) -> np.ndarray:
-    """Counted from zero. Subnormal numbers count as zero, as they do in XLA."""
+    """The float32 at each `rank`, counted from zero. Subnormal numbers count as zero, as they do in XLA."""
     size = np.abs(rank).astype(np.int32).view(np.float32)
     return np.where(size < np.finfo(np.float32).tiny, 0, np.where(rank < 0, -size, size))
 
@@ -49,8 +49,8 @@ def _per_channel(array: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
     return np.broadcast_to(array.ravel(), shape[-1]) if array.shape[-1:] in ((), (array.size,)) else None
 
 
-def _before(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
-    """The same bits from an elementwise node's one varying operand."""
+def _move_earlier(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
+    """Moves a comparison from an elementwise node to its one varying operand, if the node is monotonic."""
     varying = [operand for operand in node.operands if operand.op != "constant"]
     if node.op not in _MONOTONIC or [each.shape for each in varying] != [node.shape]:
         return None
@@ -73,9 +73,9 @@ def _before(node: Node, threshold: Threshold) -> tuple[Node, Threshold] | None:
     return x, Threshold(_nth_float(first), flip)
 
 
-def _bits(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | None]]) -> Node:
-    """It stops at a real value that something else reads, since that is computed anyway."""
-    while (len(readers[x]) == 1 or x.kind == "truth") and (earlier := _before(x, threshold)):
+def _compare_early(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | None]]) -> Node:
+    """Compares `x` with a threshold as early as possible. It stops at a real value that another node also reads."""
+    while (len(readers[x]) == 1 or x.kind == "truth") and (earlier := _move_earlier(x, threshold)):
         x, threshold = earlier
     here = Node("above", [x], x.shape, threshold, "bits")
     if len(readers[x]) > 1 or not x.operands:
@@ -83,11 +83,13 @@ def _bits(x: Node, threshold: Threshold, readers: Mapping[Node, Sequence[Node | 
     inner = x.operands[0]
     if x.op == "pool" and x.settings[0] == "max":
         unflipped = Threshold(threshold.level, np.zeros_like(threshold.flip))
-        return Node("any", [_bits(inner, unflipped, readers)], x.shape, (x.settings[1], threshold.flip), "bits")
+        return Node(
+            "any", [_compare_early(inner, unflipped, readers)], x.shape, (x.settings[1], threshold.flip), "bits"
+        )
     if x.op == "reshape" and inner.shape:
         level, flip = (_per_channel(np.broadcast_to(t, x.shape).reshape(inner.shape), inner.shape) for t in threshold)
         if level is not None and flip is not None:
-            found = _bits(inner, Threshold(level, flip), readers)
+            found = _compare_early(inner, Threshold(level, flip), readers)
             # Regrouping bits costs more than packing, so it must save a product from writing its sums.
             if inner.shape[-1] % WORD == 0 or found.op != "above" or found.operands[0].op == "product":
                 return nodes.reshape(found, x.shape)
@@ -121,5 +123,5 @@ def pack_inputs(results: Sequence[Node]) -> None:
             (x,) = node.operands
             if x.op == "sign" and x not in packed:
                 signs = Threshold(np.zeros(x.shape[-1], np.float32), np.zeros(x.shape[-1], bool))
-                packed[x] = _bits(x.operands[0], signs, readers)
+                packed[x] = _compare_early(x.operands[0], signs, readers)
             node.operands = [packed.get(x, x)]

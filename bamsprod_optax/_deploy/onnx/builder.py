@@ -34,7 +34,7 @@ class Builder:
         return self._constants.setdefault((value.dtype, value.shape, value.tobytes()), tensor).name
 
     def add(self, op: str, *inputs: str | np.ndarray | np.generic, **attributes: Any) -> str:
-        """The name of the result. Equal nodes are written once."""
+        """Adds a node, unless an equal one exists, and returns the name of its result."""
         names = list(map(self._name, inputs))
         key = repr((op, names, attributes))
         if key not in self._known:
@@ -46,7 +46,7 @@ class Builder:
         return self.add("Cast", x, to=self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def unpacked(self, levels: np.ndarray, planes: int) -> str:
-        """As int8. The file holds `planes` bits for each, and a table of what a byte stands for."""
+        """Adds int8 weights. The file holds `planes` bits for each, and a table that unpacks a byte."""
         per_byte, values = 8 // planes, np.array([[-1, 1], [-1, 0, 1, 0]][planes - 1], np.int8)
         shifts = planes * np.arange(per_byte, dtype=np.uint8)
         codes = np.pad(((levels.ravel() + 1) * planes // 2).astype(np.uint8), (0, -levels.size % per_byte))
@@ -58,7 +58,7 @@ class Builder:
         return self.add("Reshape", self.add("Slice", flat, sizes(0), sizes(levels.size)), sizes(*levels.shape))
 
     def windows(self, x: str, window: Window, image: Shape, outputs: Shape, border: np.generic) -> tuple[str, str]:
-        """`x` as (images, pixels, channels), and the pixel at each (output row, output column, tap row, tap column)."""
+        """Pads `x`, (images, pixels, channels), and indexes the pixel at each (row, column, tap row, tap column)."""
         pixels, indices = image[0] * image[1], []
         for axis, step in enumerate((image[1], 1)):
             starts = np.arange(outputs[axis]) * window.strides[axis] - window.before[axis]
@@ -70,7 +70,7 @@ class Builder:
         return x, self.add("Min", self.add("Add", *indices), np.int32(pixels))
 
     def model(self, results: Sequence[str], inputs: Slots, outputs: Slots) -> Any:
-        """It keeps only what `results` need."""
+        """Builds the ONNX model from the nodes that `results` need."""
         helper, needed = self.onnx.helper, set(results)
         kept = [helper.make_node("Identity", [x], [name]) for x, name in zip(results, outputs, strict=True)]
         for node in reversed(self._nodes):

@@ -75,7 +75,7 @@ def _rewrites() -> dict[str, Any]:
 
 
 def _use_integer_products(model: Any) -> None:
-    """jax2onnx writes them as `Gemm`, which takes no bytes."""
+    """Turns each `Gemm` on bytes, which jax2onnx writes and ONNX forbids, into `MatMulInteger`."""
     for node in model.graph:
         if node.op_type == "Gemm" and [x.dtype and x.dtype.name for x in node.inputs[:2]] == ["UINT8", "INT8"]:
             node.op_type, node.outputs[0].dtype = "MatMulInteger", type(node.inputs[0].dtype).INT32
@@ -83,7 +83,7 @@ def _use_integer_products(model: Any) -> None:
             node.attributes.clear()
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     return "value type for shape" not in str(record.msg)
 
 
@@ -92,7 +92,7 @@ def _rounded(x: jax.Array) -> jax.Array:
 
 
 def write(jaxpr: graph.Jaxpr, inputs: Slots, outputs: Slots) -> Any:
-    """It takes a graph, because the converter patches Flax's layers while it traces."""
+    """Converts a traced model. The model itself cannot be passed, because jax2onnx patches Flax while it traces."""
     jax2onnx = optional_import("jax2onnx", "onnx")
 
     def model(*inputs: jax.Array) -> list[jax.Array]:
@@ -100,7 +100,7 @@ def write(jaxpr: graph.Jaxpr, inputs: Slots, outputs: Slots) -> Any:
         return inline(jaxpr, inputs, _rewrites(), _rounded)
 
     # The converter leaves some inner values untyped, which ONNX allows, and then warns of each.
-    logging.getLogger("onnx_ir.serde").addFilter(_is_news)
+    logging.getLogger("onnx_ir.serde").addFilter(_is_worth_logging)
     try:
         names = dict(input_names=list(inputs), output_names=list(outputs))
         converted = jax2onnx.to_onnx(model, list(inputs.values()), return_mode="ir", **names)
@@ -109,4 +109,4 @@ def write(jaxpr: graph.Jaxpr, inputs: Slots, outputs: Slots) -> Any:
     except Exception as error:  # The converter raises whatever its plugins do.
         raise ValueError(f"jax2onnx cannot convert this model ({error}). Export it as .stablehlo.") from error
     finally:
-        logging.getLogger("onnx_ir.serde").removeFilter(_is_news)
+        logging.getLogger("onnx_ir.serde").removeFilter(_is_worth_logging)

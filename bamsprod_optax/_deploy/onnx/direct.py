@@ -17,14 +17,14 @@ from bamsprod_optax._quant.packed import Shape
 _RENAMED = dict(logistic="Sigmoid", ge="GreaterOrEqual", gt="Greater", le="LessOrEqual", lt="Less", eq="Equal")
 _RENAMED["isnan"] = "IsNaN"
 _REDUCTIONS = {"add": "ReduceSum", "max": "ReduceMax", "min": "ReduceMin"}
-# ONNX Runtime repeats a short vector slowly, so a constant is spread over an example of up to this size.
-_SPREAD = 2**16
+# ONNX Runtime repeats a short vector slowly, so a constant is expanded over an example of up to this size.
+_MOST_EXPANDED = 2**16
 
 
 class _Tensor(NamedTuple):
     """A node's elements for each example in turn, as `name * scale + shift`.
 
-    Each operation is a pass over memory, so those that follow a product are gathered in the two constants. That
+    Each operation is a pass over memory, so those that follow a product are merged into the two constants. That
     rounds about as much as the product does.
     """
 
@@ -32,11 +32,11 @@ class _Tensor(NamedTuple):
     shape: Shape  # after a free first axis
     scale: Any = None
     shift: Any = None
-    gathers: bool = False
+    merges: bool = False
 
 
 def _rows(shape: Shape) -> Shape:
-    """The form that most operations share, so that few reshapes come between them."""
+    """`shape` as (rows, channels). Most operations share that form, so few reshapes come between them."""
     rows = math.prod(shape[:-1])
     return (rows, *shape[-1:]) if rows > 1 else shape[-1:]
 
@@ -46,12 +46,12 @@ def _image(node: Node) -> Shape:
 
 
 def _sums_shape(node: Node) -> Shape:
-    """Of a product of signs."""
+    """The shape in which a product of signs gives its sums."""
     return _image(node) if node.settings.window else _rows(node.shape)
 
 
 def _slopes(node: Node) -> tuple[Node, Node] | None:
-    """`x` and the slopes, if `node` is `x` where that is positive, and else `slopes * x`."""
+    """Matches a PReLU, and returns its input and its slopes."""
     test, low, x = node.operands
     if test.op in ("gt", "ge") and test.operands[0] is x and low.op == "mul" and x in low.operands:
         zero, slopes = test.operands[1], low.operands[low.operands[0] is x]
@@ -69,45 +69,45 @@ class _Writer:
                 self.tensors[node] = self._write(node)
 
     def _is_only_compared(self, node: Node) -> bool:
-        """Such a product of signs is written with its threshold, and stays in integers."""
+        """Whether `node` is a product of signs that only a threshold reads, and so can stay in integers."""
         readers = [reader and reader.op for reader in self.readers[node]]
         return node.op == "product" and node.operands[0].kind == "bits" and readers == ["above"]
 
     def read(self, node: Node, shape: Sequence[int]) -> str:
-        """With `shape` after a free first axis."""
+        """Returns the name of the node's value, reshaped to `shape` after a free first axis."""
         if node.op == "constant":  # One for each example.
             full = self.add("Concat", self.add("Shape", next(iter(self.inputs)), end=1), sizes(*node.shape), axis=0)
             return self.add("Reshape", self.add("Expand", node.settings, full), sizes(-1, *shape))
-        name, held, scale, shift, _ = self.tensors[node]
+        name, tensor, scale, shift, _ = self.tensors[node]
         name = name if scale is None else self.add("Mul", name, scale)
         name = name if shift is None else self.add("Add", name, shift)
-        return name if held == tuple(shape) else self.add("Reshape", name, sizes(-1, *shape))
+        return name if tensor == tuple(shape) else self.add("Reshape", name, sizes(-1, *shape))
 
     def _constant(self, value: np.ndarray, like: Shape, shape: Shape) -> str | np.ndarray:
-        """`value` broadcasts to `like`, and the result to `shape`, which is that reshaped."""
+        """Adds a constant that broadcasts to `like`, for an operation on `like` reshaped to `shape`."""
         if (value := nodes.compact(value)).size == 1:
             return value.reshape(())
-        if math.prod(like) > _SPREAD and value.size == value.shape[-1] == shape[-1]:
+        if math.prod(like) > _MOST_EXPANDED and value.size == value.shape[-1] == shape[-1]:
             return value.ravel()
         return self.add("Reshape", self.add("Expand", value, sizes(*like)), sizes(*shape))
 
-    def _gathered(self, node: Node, shape: Shape) -> _Tensor | None:
-        """A sum or product that can join its operand's constants."""
+    def _merged(self, node: Node, shape: Shape) -> _Tensor | None:
+        """Merges an addition or multiplication into its operand's pending scale and shift, if it can."""
         for x, other in (node.operands, node.operands[::-1])[: 1 + (node.op != "sub")]:
-            held = self.tensors.get(x)
-            if held is None or not held.gathers or (x.shape, held.shape) != (node.shape, shape):
+            tensor = self.tensors.get(x)
+            if tensor is None or not tensor.merges or (x.shape, tensor.shape) != (node.shape, shape):
                 continue
             if other.op == "constant":
                 value = self._constant(other.settings, node.shape, shape)
-                if held.shift is not None or node.op != "mul":
-                    shift = np.float32(0) if held.shift is None else held.shift
-                    held = held._replace(shift=self.add(node.op.capitalize(), shift, value))
+                if tensor.shift is not None or node.op != "mul":
+                    shift = np.float32(0) if tensor.shift is None else tensor.shift
+                    tensor = tensor._replace(shift=self.add(node.op.capitalize(), shift, value))
                 if node.op != "mul":
-                    return held
-                return held._replace(scale=value if held.scale is None else self.add("Mul", held.scale, value))
+                    return tensor
+                return tensor._replace(scale=value if tensor.scale is None else self.add("Mul", tensor.scale, value))
             if node.op == "add" and other.shape == node.shape:
-                scaled = held.name if held.scale is None else self.add("Mul", held.name, held.scale)
-                return held._replace(name=self.add("Add", scaled, self.read(other, shape)), scale=None)
+                scaled = tensor.name if tensor.scale is None else self.add("Mul", tensor.name, tensor.scale)
+                return tensor._replace(name=self.add("Add", scaled, self.read(other, shape)), scale=None)
         return None
 
     def _elementwise(self, node: Node, shape: Shape) -> str:
@@ -138,7 +138,7 @@ class _Writer:
         return self.add(_RENAMED.get(node.op, node.op.capitalize()), *operands)
 
     def _sign_sums(self, node: Node, negated: np.ndarray) -> str:
-        """As int32. The signs are the bytes 0 and 2, around a zero point of 1, so that a border can be 0."""
+        """Adds an int32 product of signs. They are the bytes 0 and 2, with a zero point of 1, so a border can be 0."""
         (x,), (kernel, planes, window, border) = node.operands, node.settings
         kernel = np.where(negated, -kernel, kernel).reshape(-1, kernel.shape[-1])
         ones = self.cast(self.read(x, _image(x) if window else _rows(x.shape)), np.uint8)
@@ -164,10 +164,10 @@ class _Writer:
     def _product(self, node: Node) -> _Tensor:
         if node.operands[0].kind == "bits":
             sums = self._sign_sums(node, np.array(False))
-            return _Tensor(self.cast(sums, np.float32), _sums_shape(node), gathers=True)
+            return _Tensor(self.cast(sums, np.float32), _sums_shape(node), merges=True)
         sums, shape = self._real_product(node), _rows(node.shape)
         sums = self.add("Reshape", sums, sizes(-1, *shape)) if node.settings.window else sums
-        return _Tensor(sums, shape, gathers=True)
+        return _Tensor(sums, shape, merges=True)
 
     def _flipped(self, truths: str, flip: np.ndarray, shape: Shape) -> _Tensor:
         return _Tensor(self.add("Xor", truths, self._constant(flip, shape, shape)) if flip.any() else truths, shape)
@@ -193,7 +193,7 @@ class _Writer:
         return _Tensor(pooled, shape) if flip is None else self._flipped(pooled, flip, shape)
 
     def _along_axes(self, node: Node) -> str:
-        """With all of the node's axes, after the batch."""
+        """Adds an operation that needs all of the node's axes, after the batch."""
         x = self.read(node.operands[0], node.operands[0].shape)
         if node.op == "transpose":
             return self.add("Transpose", x, perm=(0, *(axis + 1 for axis in node.settings)))
@@ -224,7 +224,7 @@ class _Writer:
         return _Tensor(self.add("Sub", total, total), (1,))
 
     def _near_zero(self, op: str, x: str) -> str:
-        """`expm1` or `log1p`, which ONNX lacks. Near 0 the plain formula loses its digits, so a series takes over."""
+        """Adds `expm1` or `log1p`, which ONNX lacks. Near 0 the plain formula loses digits, so a series takes over."""
         one, series = np.float32(1), x
         plain = self.add("Sub", self.add("Exp", x), one) if op == "expm1" else self.add("Log", self.add("Add", x, one))
         for ratio in (1 / 4, 1 / 3, 1 / 2) if op == "expm1" else (-3 / 4, -2 / 3, -1 / 2):
@@ -238,9 +238,9 @@ class _Writer:
         if node.op in nodes.ELEMENTWISE:
             alike = all(x.op == "constant" or x.shape == node.shape or x.size == 1 for x in node.operands)
             shape = _rows(node.shape) if alike else node.shape
-            gathered = node.op in ("add", "sub", "mul") and self._gathered(node, shape)
-            if gathered:
-                return gathered
+            merged = node.op in ("add", "sub", "mul") and self._merged(node, shape)
+            if merged:
+                return merged
             # A constant that is the same everywhere is written as a scalar, which widens nothing.
             name, varying = self._elementwise(node, shape), (x.shape for x in node.operands if x.op != "constant")
             is_whole = np.broadcast_shapes(*varying) == node.shape

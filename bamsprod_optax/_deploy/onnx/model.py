@@ -18,7 +18,7 @@ from bamsprod_optax._model.calls import Call
 
 
 def _slots(tree: Any, default: str, taken: Sequence[str] = ()) -> Slots:
-    """An array is named after its keyword, dictionary keys or fields. Otherwise it is numbered."""
+    """Names each array after its keyword, dictionary keys or fields, or else by number."""
     found = [(path, x) for path, x in jax.tree.leaves_with_path(tree) if isinstance(x, jax.ShapeDtypeStruct)]
     names: list[str] = []
     for index, (path, _) in enumerate(found):

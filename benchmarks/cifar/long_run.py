@@ -1,0 +1,20 @@
+"""Trains the whole `resnet20` recipe with the comparison's winner, for as long as two cores allow."""
+
+import argparse
+import functools
+from pathlib import Path
+
+from benchmarks._machine import RESULTS
+from benchmarks._timing import record
+from benchmarks.accuracy import measure
+
+FLAGS = "--steps 9000 --batch-size 64 --rate-factor 0.4"
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="as for benchmarks.cifar.compare")
+    parser.add_argument("--results", type=Path, default=RESULTS / "cifar_long_run.json")
+    parser.add_argument("--run", type=Path, default=Path("runs/cifar"), help="kept, so that the run can resume")
+    args = parser.parse_args()
+    case = functools.partial(measure, args.run, "resnet20", args.data, FLAGS.split())
+    record(args.results, "named in each case", {"resnet20": case})
