@@ -87,6 +87,9 @@ def make_steps(task: Task, tx: optax.GradientTransformation, shapes: State) -> A
     step = make_step(task.loss, tx, shapes)
 
     def steps(state: State, batches: Any, numbers: jax.Array, teacher: Any) -> tuple[State, jax.Array]:
+        if len(numbers) == 1:  # On a CPU, a convolution's gradient is over ten times slower inside a loop.
+            state, loss = step(state, jax.tree.map(lambda x: x[0], batches), numbers[0], teacher)
+            return state, loss[None]
         # The count is static, because a GPU asks the host after each turn of a loop whose count is not.
         return jax.lax.scan(lambda state, inputs: step(state, *inputs, teacher), state, (batches, numbers))
 

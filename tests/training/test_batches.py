@@ -6,6 +6,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -107,3 +108,14 @@ def test_evaluation_is_split_over_all_devices():
 
     assert_equal([outputs_of(layer, x), outputs_of(spy, x)], [expected] * 2)
     assert shards[0] == [(256, 40)] * len(jax.devices())
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_single_step_is_not_in_a_loop(count):
+    """There a CPU computes a convolution's gradient over ten times slower."""
+    params, tx = {"w": np.ones(2, np.float32)}, optax.sgd(0.25)
+    task = mock.Mock(shapes=(params, {}), is_large=False, loss=lambda p, stats, x, *_: ((p["w"] * x).sum(), stats))
+    steps = _loop.make_steps(task, tx, _loop.state_shapes(task, tx, _devices.mesh_of_all()))
+    arguments = _loop.State(params, {}, tx.init(params)), np.ones((count, 2), np.float32), np.arange(count), None
+    assert ("stablehlo.while" in steps.lower(*arguments).as_text()) == (count > 1)
+    assert steps(*arguments)[1].tolist() == [2, 1.5][:count]

@@ -14,6 +14,8 @@ from bamsprod_optax._quant.bits import word_count
 from bamsprod_optax._quant.packed import Shape
 
 _LOOPS = *nodes.ELEMENTWISE, "reduce", "concatenate", "pad"
+# Unlike `maximum`, these may skip NaN. A `poison` node looks for it, which is faster.
+_REDUCTIONS = {"add": "{0} + {1}", "max": "{0} > {1} ? {0} : {1}", "min": "{0} < {1} ? {0} : {1}"}
 _STARTS = {"add": 0.0, "max": -np.inf, "min": np.inf}
 
 
@@ -108,7 +110,7 @@ class Plan:
             names[each] = f"v{len(names)}"
             loop.lines.append(f"const {kind} {names[each]} = {formula.format(*operands)};")
         result = f"(float){value(node)}" if node.kind == "truth" else value(node)
-        loop.lines.append(f"{{0}} = {FORMULAS[combine].format('{0}', result) if combine else result};")
+        loop.lines.append(f"{{0}} = {_REDUCTIONS[combine].format('{0}', result) if combine else result};")
         return loop
 
     def _emit(self, comment: str, loop: Loop) -> None:
