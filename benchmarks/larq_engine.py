@@ -34,10 +34,10 @@ def residual(x, outputs):
 
 
 name, batch = sys.argv[1], int(sys.argv[2])
-if name == "conv":
-    shape, same = (batch, 28, 28, 1), dict(padding="same", pad_values=1.0)
-    layers = [keras.layers.Conv2D(64, 4, 2, "same", use_bias=False), Norm()]
-    layers += [binary(64, 3, **same), keras.layers.MaxPool2D(), Norm(), binary(128, 3, **same), Norm()]
+if name.startswith("conv"):
+    shape, same, width = (batch, 28, 28, 1), dict(padding="same", pad_values=1.0), 48 if name == "conv-48" else 64
+    layers = [keras.layers.Conv2D(width, 4, 2, "same", use_bias=False), Norm()]
+    layers += [binary(width, 3, **same), keras.layers.MaxPool2D(), Norm(), binary(2 * width, 3, **same), Norm()]
     layers += [binary(256, 7), Norm(), keras.layers.Conv2D(10, 1)]
 elif name == "bireal":
     shape = (batch, 28, 28, 1)
