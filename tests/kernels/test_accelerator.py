@@ -93,8 +93,8 @@ def test_a_kernel_sharded_by_its_inputs(kind, rows):
 def test_no_layer_asks_for_the_highest_precision(platform):
     options = dict(kernel_quantizer=grouped("ternary", 4), rngs=nnx.Rngs(0))
     by_channel = functools.partial(bo.scaled_sign, per_channel=True)
-    layers = (bnn.BinaryLinear(8, 8, input_quantizer=each, **options) for each in (bo.int8_per_token, by_channel))
-    model = nnx.Sequential(*layers, bnn.BinaryConv(8, 8, (3,), pad_value=1, input_quantizer=bo.ternary, **options))
+    convs = (bnn.BinaryConv(8, 8, (3,), pad_value=1, input_quantizer=q, **options) for q in (bo.ternary, by_channel))
+    model = nnx.Sequential(bnn.BinaryLinear(8, 8, input_quantizer=bo.int8_per_token, **options), *convs)
     text = lowered(platform, jax.value_and_grad(lambda x: model(x).sum()), normal(0, 2, 5, 8))
     assert "dot_general" in text and "HIGHEST" not in text
 

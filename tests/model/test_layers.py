@@ -137,9 +137,7 @@ def test_257_ones_sum_to_257_in_bfloat16(kind, options, precision):
 
 
 @pytest.mark.parametrize("kernel_quantizer", [bo.ste_sign, bo.scaled_sign, bo.ternary])
-@pytest.mark.parametrize(
-    "input_quantizer", [bo.ternary, bo.scaled_sign, functools.partial(bo.scaled_sign, per_channel=True)]
-)
+@pytest.mark.parametrize("input_quantizer", [bo.ternary, bo.scaled_sign, bo.xnor_sign])
 def test_scaled_levels_sum_exactly_too(kernel_quantizer, input_quantizer):
     options = dict(kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer, dtype=jnp.bfloat16)
     layer = bnn.BinaryLinear(257, 1, **options, kernel_init=nn.initializers.ones, rngs=nnx.Rngs(0))

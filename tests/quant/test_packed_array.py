@@ -37,7 +37,9 @@ def test_words_run_down_each_column():
 
 
 @pytest.mark.parametrize("rows", [1, 7])
-@pytest.mark.parametrize(("input_quantizer", "numpy"), [(bo.ste_sign, signs), (None, np.array), (bo.ternary, ternary)])
+@pytest.mark.parametrize(
+    ("input_quantizer", "numpy"), [(bo.ste_sign, signs), (None, np.array), (bo.ternary, lambda x: ternary(x, (0, 2)))]
+)
 def test_any_axes_against_einsum(input_quantizer, numpy, rows):
     x, w = normal(0, 9, rows, 4), normal(1, 4, 3, 9)
     dot = functools.partial(
