@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks import quantizer_plot
 from benchmarks._machine import RESULTS
+from benchmarks.cifar import report as cifar
 from benchmarks.lm import tables as lm
 from benchmarks.study import plots, tables
 from benchmarks.study.analysis import Outcomes, interval
@@ -20,10 +21,11 @@ from benchmarks.study.tasks import TASKS
 ROOT = Path(__file__).parents[1]
 PAGES = ROOT / "README.md", ROOT / "docs" / "benchmarks.md"
 MODELS = {"mlp": "3x2048 MLP, real pixels", "mlp-sign": "3x2048 MLP, 1-bit pixels", "conv": "conv recipe"}
-MODELS["bireal"] = "bireal recipe"
+MODELS |= {"conv-48": "conv, 48 and 96 channels", "bireal": "bireal recipe"}
 RUNNERS = {
     "C": "**C**, gcc `-O3 -march=native`",
     "C, clang": "C, clang `-O3 -march=native`",
+    "C, no vector popcount": "C, gcc `-O3 -march=skylake-avx512` (no vector popcount)",
     "C, AVX2 only": "C, gcc `-O3 -march=haswell` (AVX2)",
     "C, portable": "C, gcc `-O3` (portable)",
     "ONNX": "**ONNX**, in ONNX Runtime",
@@ -116,6 +118,10 @@ def _exports(cases: dict) -> dict[str, Table]:
     return tables | {"onnx-size": [["", *map(MODELS.get, cases)], ["Bytes in the .onnx file", *sizes]]}
 
 
+def _exports_avx2(cases: dict) -> dict[str, Table]:
+    return {"exports-avx2": _exports(cases)["exports-summary"]}
+
+
 def _shipping(cases: dict) -> dict[str, Table]:
     head = ["Recipe", "Same predictions in C", "Flash", "Static RAM", "Stack", "Same predictions, emulated"]
     rows = [
@@ -199,8 +205,11 @@ def blocks() -> dict[str, str]:
     comparisons = tables.scores, tables.margins, tables.tally
     for make in (*comparisons, tables.anytime, tables.variants, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
-    machines = {"study": sorted({record["machine"] for record in records if "machine" in record})}
-    makers = dict(speed=_speed, inference=_inference, exports=_exports, shipping=_shipping, recipes=_recipes)
+    found |= cifar.comparison(on_cifar := read(RESULTS / "cifar.jsonl"))
+    logs = {"study": records, "cifar": on_cifar}
+    machines = {name: sorted({run["machine"] for run in runs if "machine" in run}) for name, runs in logs.items()}
+    makers = dict(cifar_long_run=cifar.long_run, speed=_speed, inference=_inference, exports=_exports)
+    makers |= dict(exports_avx2=_exports_avx2, shipping=_shipping, recipes=_recipes)
     makers |= dict(accuracy=_accuracy, tables=_tables, data_memory=_data_memory, gpu_memory=_gpu_memory)
     makers |= dict(lm_quality=lm.quality, lm_pretrained=lm.pretrained, lm_gguf_files=lm.gguf_files)
     makers |= {f"lm_products_{cores}": functools.partial(lm.products, cores) for cores in (1, 2)}
@@ -224,4 +233,5 @@ if __name__ == "__main__":
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8"), generated), encoding="utf-8")
     plots.scores(_study(read(RESULTS / "study.jsonl")), ROOT / "docs" / "images" / "study.png")
+    cifar.plot(read(RESULTS / "cifar.jsonl"), ROOT / "docs" / "images" / "cifar.png")
     quantizer_plot.plot(ROOT / "docs" / "images" / "quantizers.png")

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from benchmarks import report
+from benchmarks.cifar import compare
+from benchmarks.cifar.report import first_reached
 from benchmarks.study import analysis, run
 from benchmarks.study.rivals import ADAM, BANDED, OURS, RIVALS, START
 from benchmarks.study.tasks import TASKS
@@ -64,3 +66,22 @@ def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     assert run.read(path) == whole
     found = analysis.Outcomes(whole, "tiny", task)
     assert min(found.scores(name, 20).min() for name in (ADAM, OURS)) > 30  # Chance is 10.
+
+
+def test_a_curve_reaches_a_level_where_it_first_crosses_it():
+    curve = np.array([[100, 2, 30], [200, 4, 50], [300, 6, 40], [400, 8, 60]])
+    assert first_reached(curve, 45).tolist() == [175, 3.5]
+    assert first_reached(curve, 20).tolist() == [50, 1]
+    assert np.isnan(first_reached(curve, 61)).all()
+
+
+def test_the_cifar_comparison_scores_the_best_trial_and_resumes(tmp_path):
+    def train(data, optimizer, rate, seed, steps):
+        return {"curve": [[steps, 1.0, -abs(np.log(rate / 0.025))]]}
+
+    with mock.patch.object(compare, "train", side_effect=train) as calls:
+        for _ in range(2):
+            compare.compare(tmp_path / "cifar.jsonl", None, "adam")
+    records = run.read(tmp_path / "cifar.jsonl")
+    assert calls.call_count == len(records) <= compare.TRIALS + compare.SEEDS
+    assert [(record["seed"], record["rate"]) for record in records[-3:]] == [(1, 0.025), (2, 0.025), (3, 0.025)]
