@@ -93,9 +93,7 @@ def forward(
 
     output_dtype = flax_dtype(x, placeholder, bias) if keep_dtype else None
     x, input_levels, rescale = quantize_input(input_quantizer, x, geometry, kernel.shape, inputs is not None)
-    if (
-        is_packed and not declared and output_dtype is None
-    ):  # Its sums are now exact, but its dtype stays that of training.
+    if is_packed and not declared and output_dtype is None:  # The sums are now exact, but keep training's dtype.
         output_dtype = flax_dtype(x, placeholder, None)
 
     levels, scale = _factor_kernel(kernel, kernel_quantizer, geometry)

@@ -23,6 +23,7 @@ from bamsprod_optax.training._data.examples import ReadOptions
 from bamsprod_optax.training._optimizers import NAMES, make_optimizer
 from bamsprod_optax.training._tasks.supervised import augment, recipes
 from benchmarks._machine import RESULTS, describe
+from benchmarks._models import classifier_loss
 from benchmarks.study.run import read, search
 
 STEPS, BATCH, TRIALS, SEEDS, POINTS = 1000, 64, 4, 3, 10
@@ -74,14 +75,10 @@ def _compiled(optimizer: str, steps: int) -> tuple[nnx.GraphDef, Callable, Calla
     def transformation(rate: jax.Array) -> optax.GradientTransformation:
         return make_optimizer(Settings("resnet20", "", "", 0, steps, BATCH, optimizer, rate, 0, rate_factor=rate))
 
-    def loss(params: nnx.State, rest: nnx.State, x: jax.Array, y: jax.Array) -> tuple[jax.Array, nnx.State]:
-        model = nnx.merge(graph, params, rest, copy=True)
-        return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean(), nnx.split(model, nnx.Param, ...)[2]
-
     def step(carry: tuple, rate: jax.Array, key: jax.Array, x: jax.Array, y: jax.Array) -> tuple:
         params, rest, state = carry
         x = augment.apply(recipes.RECIPES["resnet20"].augment, key, x)
-        grads, rest = jax.grad(loss, has_aux=True)(params, rest, x, y)
+        grads, rest = jax.grad(classifier_loss, argnums=1, has_aux=True)(graph, params, rest, x, y)
         updates, state = transformation(rate).update(grads, state, params)
         return optax.apply_updates(params, updates), rest, state
 
