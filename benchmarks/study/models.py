@@ -216,3 +216,44 @@ class VisionTransformer(nnx.Module):
         x = self.stem(x.reshape(-1, 7, 112)) + self.positions[...]  # A token is four rows of pixels.
         x = nnx.scan(lambda x, block: block(x), out_axes=nnx.Carry)(x, self.stack)
         return self.head(self.norm(x.mean(1)))
+
+
+class GatedBlock(nnx.Module):
+    def __init__(self, width: int, rngs: nnx.Rngs):
+        linear = functools.partial(bnn.BinaryLinear, kernel_quantizer=scaled_sign, input_quantizer=None, rngs=rngs)
+        self.up, self.down = linear(width, 4 * width), linear(2 * width, width)
+        self.norm1, self.norm2 = nnx.LayerNorm(width, rngs=rngs), nnx.LayerNorm(2 * width, rngs=rngs)
+        self.across = nnx.Param(1e-3 * jax.random.normal(rngs.params(), (CONTEXT, CONTEXT)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        values, gates = jnp.split(jax.nn.gelu(self.up(self.norm1(x))), 2, -1)
+        return x + self.down(values * (1 + jnp.tril(self.across[...]) @ self.norm2(gates)))
+
+
+class GatedMLP(nnx.Module):
+    """A causal gMLP (Liu et al., arXiv:2105.08050): a language model that mixes positions without attention."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 40):
+        self.layers = nnx.Sequential(
+            nnx.Embed(CHARACTERS, width, rngs=rngs),
+            *(GatedBlock(width, rngs) for _ in range(2)),
+            nnx.LayerNorm(width, rngs=rngs),
+            nnx.Linear(width, CHARACTERS, rngs=rngs),
+        )
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.layers(x)
+
+
+class LSTM(nnx.Module):
+    """Flax's own cell, made ternary by `binarize`. It classifies a picture after reading two rows at a time."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 64):
+        cell = nnx.OptimizedLSTMCell(56, width, rngs=rngs)
+        self.cell = bnn.binarize(cell, kernel_quantizer=ternary, input_quantizer=None)
+        self.head = nnx.Linear(width, 10, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        start = jnp.zeros((len(x), self.head.in_features))
+        scan = nnx.scan(lambda carry, x, cell: cell(carry, x)[0], in_axes=(nnx.Carry, 1, None), out_axes=nnx.Carry)
+        return self.head(scan((start, start), x.reshape(-1, 14, 56), self.cell)[1])

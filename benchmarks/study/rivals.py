@@ -119,6 +119,7 @@ def _has_two_budgets(task: Task) -> bool:
     return len(task.budgets) > 1
 
 
+PRETRAINER = Rival(lambda steps, _: optax.adamw(cosine(0.005, 0.05, steps), weight_decay=0.1))
 OURS, ADAM, AUTO_MUON = "auto_bamsprod", "Adam", "auto_muon"
 ANYTIME, LEAN, BANDED, GENTLE = "no total_steps", "bfloat16 momentum", "with the band", "rate_factor=0.05"
 RIVALS = {
