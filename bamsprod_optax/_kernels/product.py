@@ -17,6 +17,7 @@ from bamsprod_optax._quant import sharding
 from bamsprod_optax._quant.bits import WORD
 from bamsprod_optax._quant.encoding import UNSIGNED
 from bamsprod_optax._quant.packed import PackedArray, layout_of, values_of
+from bamsprod_optax._quant.quantizers import promote_rounded
 
 # The name scope of a product whose operands are both bits. `summary` reads it.
 ONE_BIT = "bamsprod_one_bit"
@@ -117,8 +118,10 @@ def _multiply_packed(product: Product, dtype: DTypeLike, x: jax.Array, kernel: P
 
     def on_words(routine: _Routine, x: jax.Array, words: tuple[jax.Array, ...], scale: jax.Array | None) -> jax.Array:
         as_matrix, wide = layout_of(kernel).as_matrix, jnp.promote_types(x.dtype, jnp.float32)
-        scales = () if scale is None else (as_matrix(scale).astype(dtype).astype(wide),)  # Rounded as in training.
-        sums = routine(x.astype(wide), list(map(as_matrix, words)), *scales)
+        # Scales and real inputs are rounded as in training. Levels need no rounding.
+        scales = () if scale is None else (promote_rounded(as_matrix(scale).astype(dtype), wide).astype(wide),)
+        x = x.astype(wide) if product.input_levels else promote_rounded(x, wide)
+        sums = routine(x, list(map(as_matrix, words)), *scales)
         return sums.reshape(result.shape).astype(result.dtype)
 
     def branch(routine: _Routine, x: jax.Array, kernel: PackedArray) -> jax.Array:

@@ -20,7 +20,7 @@ from bamsprod_optax._model.inputs import quantize_input
 from bamsprod_optax._quant import groups, packed
 from bamsprod_optax._quant.encoding import SIGN, Quantizer, check_quantizer, encoding_of, factor
 from bamsprod_optax._quant.packed import PackedArray
-from bamsprod_optax._quant.quantizers import ste_sign
+from bamsprod_optax._quant.quantizers import promote_rounded, ste_sign
 
 Kernel = jax.Array | PackedArray
 Promote = Callable[..., Any]  # from several arrays, or `None`s, to the same in the dtype of the computation
@@ -121,7 +121,7 @@ def forward(
         y = checkpoint_name(y, SIGN_SUMS)
     order = np.argsort(places).tolist()
     if scale is not None:
-        y = y * spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
+        y = y * spread(promote_rounded(scale, y.dtype).squeeze(geometry.contracted).transpose(order), places, y)
     y = rescale(y)
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]

@@ -20,6 +20,7 @@ from bamsprod_optax._quant.encoding import (
     is_module,
 )
 from bamsprod_optax._quant.packed import Shape
+from bamsprod_optax._quant.quantizers import promote_rounded
 
 
 class QuantizedInput(NamedTuple):
@@ -43,11 +44,16 @@ def _per_example(function: Callable[[jax.Array], Any], x: jax.Array, axes: Axes,
     return jax.tree.map(lambda y: jnp.moveaxis(y, last, axes), one(moved))
 
 
+def _scaling(scale: jax.Array) -> Callable[[jax.Array], jax.Array]:
+    """Returns a function that scales sums, and keeps their dtype."""
+    return lambda sums: sums * promote_rounded(scale, sums.dtype).astype(sums.dtype)
+
+
 def _token_scaling(scale: jax.Array, summed: Axes, batch: Axes) -> Callable[[jax.Array], jax.Array]:
     """Returns a function that scales each token's sums. Their axes are the input's batch axes, then its free ones."""
     order = *batch, *(axis for axis in range(scale.ndim) if axis not in (*batch, *summed))
     scale = scale.transpose(*order, *summed).squeeze(range(len(order), scale.ndim))
-    return lambda sums: sums * spread(scale, tuple(range(len(order))), sums)
+    return lambda sums: sums * spread(promote_rounded(scale, sums.dtype), tuple(range(len(order))), sums)
 
 
 def _scaled_by_example(
@@ -63,7 +69,7 @@ def _scaled_by_example(
         return QuantizedInput(_per_example(quantizer, x, axes, not is_image))
     levels, scale = _per_example(lambda e: factor(quantizer, e, tuple(range(e.ndim - is_image))), x, axes, not is_image)
     scale = scale.astype(dtype)  # It is rounded as the quantizer's values are.
-    rescale = _token_scaling(scale, axes, dot.batch[0]) if dot else lambda sums: sums * scale.astype(sums.dtype)
+    rescale = _token_scaling(scale, axes, dot.batch[0]) if dot else _scaling(scale)
     return QuantizedInput(levels.astype(dtype), encoding.levels, rescale)
 
 
@@ -98,5 +104,4 @@ def quantize_input(
     levels, scale = factor(quantizer, x, tuple(range(x.ndim - 1)))
     if scale is None:
         return QuantizedInput(levels.astype(dtype), name)
-    constant = scale.reshape(()).astype(dtype)
-    return QuantizedInput(levels.astype(dtype), name, lambda sums: sums * constant.astype(sums.dtype))
+    return QuantizedInput(levels.astype(dtype), name, _scaling(scale.reshape(()).astype(dtype)))

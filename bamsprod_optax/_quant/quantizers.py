@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._quant import groups
@@ -22,6 +22,14 @@ def as_float(x: ArrayLike) -> jax.Array:
 
 def widen(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32) if x.dtype.itemsize < 4 else x
+
+
+def promote_rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Promotes `x` to at least `dtype`, and keeps its rounding. On a GPU, XLA skips a cast down and back up."""
+    wide = x.astype(jnp.promote_types(x.dtype, dtype))
+    if wide.dtype == x.dtype or x.dtype not in (jnp.bfloat16, jnp.float16):
+        return wide
+    return jax.lax.reduce_precision(wide, jnp.finfo(wide.dtype).nexp, jnp.finfo(x.dtype).nmant)
 
 
 def plus_minus(x: jax.Array, positive: jax.Array) -> jax.Array:
@@ -183,8 +191,8 @@ def int8_per_token(x: ArrayLike) -> jax.Array:
     The maximum is over the last axis. As a dense layer's `input_quantizer`, it is over all the summed axes.
 
     Examples:
-        >>> print(int8_per_token(jnp.array([0.3, -1.6, 127.0])))
-        [  0.  -2. 127.]
+        >>> print(*(f"{value:.2f}" for value in int8_per_token(jnp.array([0.3, -1.6, 127.0]))))
+        0.00 -2.00 127.00
     """
     x = as_float(x)
     levels, scale = _int8_factors(x, tuple(range(x.ndim))[-1:])
