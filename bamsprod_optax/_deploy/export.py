@@ -19,6 +19,7 @@ from bamsprod_optax._deploy.onnx import model as onnx
 from bamsprod_optax._deploy.program import Program
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network
+from bamsprod_optax._quant.packed import is_packed, with_scaled_terms
 
 _FORMATS: dict[str, Any] = {".safetensors": files, ".stablehlo": stablehlo, ".onnx": onnx, ".c": source}
 
@@ -47,6 +48,16 @@ class _Trained(NamedTuple):
         Program.of(self.network, packed).check_stateless(self.network.trace(packed, self.sample))
         return packed
 
+    def packed_as_trained(self) -> Arrays:
+        """Packed arrays whose products round where the trained model's do.
+
+        Under `SoftStart` or an undeclared quantizer, training sums scaled weights, so a sum of 0 may get either sign.
+        """
+        exact = {kernel.name for kernel in self.network.kernels.values() if kernel.exact}
+        exact |= {name for name, array in self.arrays.items() if is_packed(array)}
+        packed = self.packed()
+        return packed | {name: with_scaled_terms(x) for name, x in packed.items() if is_packed(x) and name not in exact}
+
 
 def _check(model: _Trained, actual: Any, path: Path) -> None:
     """Raises unless the file's outputs on the sample, `actual`, are the trained model's."""
@@ -69,7 +80,7 @@ def _check(model: _Trained, actual: Any, path: Path) -> None:
         if strict and checking.count_rows(expected, sample.examples) > 4 * len(rows):  # It takes any batch size.
             call = jax.tree.map(lambda x: np.asarray(x)[rows] if x.shape[:1] == (sample.examples,) else x, sample)
             rows = np.arange(len(rows))
-        for outputs in rounding.reruns(model.run, axes, model.packed(), call, strict=strict):
+        for outputs in rounding.reruns(model.run, axes, model.packed_as_trained(), call, strict=strict):
             yield checking.select_rows(outputs, rows, call.examples)
 
     wrong = checking.wrong_rows(expected, jax.tree.leaves(actual), sample.examples, reruns)

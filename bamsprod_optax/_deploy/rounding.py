@@ -21,6 +21,7 @@ _SUMS = *graph.PRODUCTS, "reduce_sum", "reduce_window_sum", "cumsum"
 _BOUNDED = "tanh", "logistic", "erf", "erfc", "sin", "cos"  # Libraries bound their absolute error.
 _UNROUNDED = {*EXACT, "neg", "abs", "sign", "round", "floor", "ceil", "clamp", "reduce_max", "reduce_min", "iota"}
 _UNROUNDED |= {"rev", "gather", "split", "stack", "unstack", "tile", "convert_element_type", "dynamic_update_slice"}
+_UNROUNDED |= {"reduce_precision"}
 
 
 @contextlib.contextmanager
@@ -33,9 +34,14 @@ def full_precision() -> Iterator[None]:
         yield
 
 
-def _noise(y: jax.Array, seed: jax.Array) -> jax.Array:
-    """Uniform in [-1, 1], as a hash of each value. `jax.random` would take far longer to compile."""
+def _noise(y: jax.Array, error: jax.Array, seed: jax.Array) -> jax.Array:
+    """Uniform in [-1, 1], as a hash of each value. `jax.random` would take far longer to compile.
+
+    Sums that cancel here have the same value but other terms, so there the position counts too.
+    """
+    position = jnp.where(jnp.abs(y) <= error, lax.iota(jnp.uint32, y.size).reshape(y.shape), 0)
     bits = lax.bitcast_convert_type(y.astype(jnp.float32), jnp.uint32) + seed * np.uint32(0x9E3779B1)
+    bits += position * np.uint32(0x27D4EB2F)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         bits = (bits ^ (bits >> 15)) * np.uint32(multiplier)
     return lax.bitcast_convert_type(bits, jnp.int32).astype(jnp.float32) / 2.0**31
@@ -72,7 +78,7 @@ def _run(function: Callable[..., Any], arguments: Any, seed: jax.Array, strict: 
             error += jnp.where(_is_whole(y) & (jnp.abs(y) <= 256), 0, float(jnp.finfo(dtype).eps) * jnp.abs(y))
         elif name in _UNROUNDED:
             return y
-        return jnp.where(jnp.isfinite(error), y + error * _noise(y, seed + next(sites)), y).astype(y.dtype)
+        return jnp.where(jnp.isfinite(error), y + error * _noise(y, error, seed + next(sites)), y).astype(y.dtype)
 
     jaxpr = graph.trace(function, *arguments)[0]
     return inline(jaxpr, list(map(widened, jax.tree.leaves(arguments))), {}, round_to_bfloat16, perturb)

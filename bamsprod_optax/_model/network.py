@@ -56,6 +56,7 @@ class Kernel(NamedTuple):
     as_matrix: bool
     quantizer: Quantizer | None
     variables: tuple[str, ...]  # the names of the quantizer's own arrays, if it is a `PureModule`
+    exact: bool = True  # whether training sums the levels before it scales them, as a packed kernel does
 
 
 class Layer(NamedTuple):
@@ -89,7 +90,8 @@ def binary_layer(layer: Any, geometry: Geometry, name: str, shape: Shape, as_fun
     }
     if quantizer is None:
         settings["kernel"] = "real"
-    return Layer(settings, Kernel(name, shape, geometry.contracted, geometry.as_matrix, quantizer, variables))
+    exact = encoding_of(layer.kernel_quantizer) is not None
+    return Layer(settings, Kernel(name, shape, geometry.contracted, geometry.as_matrix, quantizer, variables, exact))
 
 
 class Trace(NamedTuple):

@@ -232,6 +232,13 @@ def values_of(packed: PackedArray, dtype: DTypeLike) -> jax.Array:
     return levels if scale is None else (levels.astype(jnp.promote_types(dtype, scale.dtype)) * scale).astype(dtype)
 
 
+def with_scaled_terms(packed: PackedArray) -> PackedArray:
+    """The same values, as one group for each output. A product then scales each term, not the sum."""
+    if packed.scale is None or packed.encoding.group_size or not packed.size:
+        return packed
+    return dataclasses.replace(packed, encoding=Encoding(packed.encoding.levels, "group", packed._layout.inputs))
+
+
 def _pack_one(
     layout: Layout, as_matrix: bool, kernel: jax.Array, quantizer: Quantizer
 ) -> tuple[tuple[jax.Array, ...], jax.Array | None, jax.Array]:

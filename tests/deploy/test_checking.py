@@ -60,9 +60,12 @@ def test_rounding_in_a_sum_that_cancels_is_no_fault():
 
 
 def with_ties(count):
-    """In the rows that `x` marks with 0, each of `count` signs gets a sum that is 0 but for rounding."""
-    model = Wiring(lambda x, layer: layer(x[:, :count] * 3 - x[:, 8 : 8 + count] + x[:, -1:]), Dense(count, 16))
-    return model, np.concatenate([thirds := normal(0, 4, 8), 3 * thirds, np.float32([[0], [0], [0], [1]])], 1)
+    """In the rows that `x` marks with 0, each of `count` signs gets a sum that is 0 but for rounding.
+
+    Doubling is exact, so the sum is the same whether or not the compiler fuses the multiplication into it.
+    """
+    model = Wiring(lambda x, layer: layer(x[:, :count] * 2 - x[:, 8 : 8 + count] + x[:, -1:]), Dense(count, 16))
+    return model, np.concatenate([halves := normal(0, 4, 8), 2 * halves, np.float32([[0], [0], [0], [1]])], 1)
 
 
 def test_a_row_with_one_tie_must_give_one_of_its_two_outcomes():
@@ -83,6 +86,21 @@ def test_a_whole_sum_of_zero_is_no_tie():
     model = nnx.Sequential(Dense(2, 1, kernel_init=nnx.initializers.ones), Dense(1, 3))
     x = np.float32([[1, -1], [1, 1], [-1, -1], [1, 1]])
     assert not passes(model, x, model(x) * np.float32([[-1], [1], [1], [1]]))
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "rounds"),
+    [(bnn.SoftStart(bo.scaled_sign), True), (lambda w: bo.scaled_sign(w), True), (bo.scaled_sign, False)],
+)
+def test_a_sum_of_zero_is_a_tie_only_if_training_scales_its_terms(quantizer, rounds):
+    """A GPU's order of summing leaves some of the first row's zeros below 0, and others not."""
+    first = Dense(4, 3, kernel_quantizer=quantizer, kernel_init=nnx.initializers.constant(0.3))
+    model, x = nnx.Sequential(first, Dense(3, 16)), np.float32([[1, 1, -1, -1], [1, 1, 1, -1], [1, 1, 1, 1]])
+    y = np.array(model(x))
+    y[0] = model.layers[1](np.float32([1, -1, 1]))
+    assert passes(model, x, y, "net.safetensors") == rounds
+    y[1] = y[0]
+    assert not passes(model, x, y, "net.safetensors")
 
 
 def test_a_sample_that_gives_nan_is_refused(tmp_path):

@@ -72,7 +72,11 @@ def test_a_scanned_nnx_model_hardens_without_a_recompile_and_packs_only_when_har
     hard = run(model, 1.0)
     assert np.abs(hard - signs(signs(X) @ first) @ second).max() > 0.1
     bnn.export(model, tmp_path / "model.safetensors", X)
-    assert_close([bnn.pack_weights(model)(X), bnn.load(tmp_path / "model.safetensors", Stack())(X)], [hard, hard])
+    sums = signs(X) @ np.sign(bo.ternary(first))
+    exact, untied = signs(sums) @ np.asarray(bo.ternary(second)), sums.all(1)
+    assert_close([bnn.pack_weights(model)(X), bnn.load(tmp_path / "model.safetensors", Stack())(X)], [exact, exact])
+    assert untied.sum() > 4  # In the other rows, the order of training's float sums decides a sign.
+    assert_close(hard[untied], exact[untied])
 
 
 def test_linen():
