@@ -32,6 +32,15 @@ def test_a_wrong_result_nan_or_a_refusal_fails_and_the_rest_still_run(monkeypatc
     assert re.search("refused +FAILED +ZeroDivisionError.*\nright +ok", capsys.readouterr().out)
 
 
+def test_timings_follow_a_failed_check(monkeypatch, capsys):
+    monkeypatch.setattr(_cases, "every_case", lambda: [_cases.Case("wrong", lambda: 2, 1)])
+    monkeypatch.setattr(_speed, "table", lambda: [["Ours", "ms"]])
+    with pytest.raises(SystemExit, match="disagrees with NumPy on: wrong"):
+        run("--speed")
+    printed = capsys.readouterr().out
+    assert printed.endswith("| Ours | ms |\n") and "passed" not in printed
+
+
 def test_an_optimizer_that_moves_nothing_fails(monkeypatch):
     monkeypatch.setattr(_cases, "OPTIMIZERS", {"still": lambda: bo.bamsprod(0.0)})
     assert list(map(_cases.largest_error, _cases._optimizers())) == [2]

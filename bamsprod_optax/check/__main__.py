@@ -8,7 +8,8 @@ import jax
 from bamsprod_optax.check import _cases, _speed
 
 
-def _check() -> None:
+def _check() -> list[str]:
+    """Prints the table of checks, and returns the names of those that failed."""
     print(f"{'check':<56}{'result':<8}{'error':>8}")
     failed = []
     for case in _cases.every_case():
@@ -19,9 +20,7 @@ def _check() -> None:
             passed, outcome = False, f"{type(problem).__name__}: {problem}".splitlines()[0][:200]
         print(f"{case.name:<56}{'ok' if passed else 'FAILED':<8}{outcome}", flush=True)
         failed += [case.name] * (not passed)
-    if failed:
-        raise SystemExit(f"This device disagrees with NumPy on: {'; '.join(failed)}. Please report the table above.")
-    print("All checks passed.")
+    return failed
 
 
 def _main() -> None:
@@ -30,11 +29,14 @@ def _main() -> None:
     wants_speed, device = parser.parse_args().speed, jax.local_devices()[0]
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", "flax", "optax"))
     print(heading := f"Device: {device.device_kind} ({device.platform}, 1 of {jax.device_count()}); {versions}")
-    _check()
+    if not (failed := _check()):
+        print("All checks passed.")
     if wants_speed:
         print(f"\n{heading}\n")
         for cells in _speed.table():
             print("|", " | ".join(cells), "|", flush=True)
+    if failed:
+        raise SystemExit(f"This device disagrees with NumPy on: {'; '.join(failed)}. Please report the table above.")
 
 
 if __name__ == "__main__":
