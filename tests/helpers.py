@@ -124,14 +124,25 @@ def run_tiny(*arguments):
 
 @contextlib.contextmanager
 def interrupted_after(step):
-    """The run inside saves a checkpoint at `step`, and is stopped a step later."""
+    """The run inside saves a checkpoint at `step`, and is stopped a dispatch later."""
+    from bamsprod_optax._runs import checkpoints
+
+    saves = iter([checkpoints.save])
+
+    def save_once(*arguments, **trees):
+        """On an accelerator the next dispatch may be the last, after which the loop saves without asking."""
+        return next(saves, mock.Mock(side_effect=KeyboardInterrupt))(*arguments, **trees)
 
     def is_due(deadline, steps):
         if steps.start >= step:
             raise KeyboardInterrupt
         return steps.stop >= step
 
-    with mock.patch("bamsprod_optax.training._loop._is_due", is_due), pytest.raises(KeyboardInterrupt):
+    with (
+        mock.patch("bamsprod_optax.training._loop._is_due", is_due),
+        mock.patch.object(checkpoints, "save", save_once),
+        pytest.raises(KeyboardInterrupt),
+    ):
         yield
 
 

@@ -106,7 +106,9 @@ def test_a_mask_may_hold_infinity(tmp_path):
 def test_scaled_sums_are_exact_at_a_border_of_zeros(tmp_path):
     conv, x = Conv(32, 8, (3, 3), kernel_quantizer=bo.scaled_sign), normal(0, 9, 4, 4, 32)
     bnn.export(conv, path := tmp_path / "net.onnx", x)
-    assert_equal(load(path)[0].run(None, {"input": x})[0], conv(x))
+    (found,) = load(path)[0].run(None, {"input": x})
+    assert_equal(found, bnn.pack_weights(conv)(x))
+    assert_close(found, conv(x), 0, 1e-6)  # Two programs on a GPU may round the scale's mean differently.
 
 
 class Transformer(nnx.Module):
@@ -147,6 +149,15 @@ def test_bfloat16_inputs_and_outputs_become_float32(tmp_path):
     assert_close(load(path)[0].run(None, {"input": x})[0], expected(model, x.astype(jnp.bfloat16)))
 
 
+@pytest.mark.parametrize("finish", [jnp.tanh, pytest.param(jnp.sin, marks=needs_converter)])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=needs_converter)])
+def test_an_inputs_scale_in_half_precision(dtype, finish, tmp_path):
+    layer, x = Dense(8, 3, input_quantizer=bo.dorefa), np.round(normal(0, 9, 8) * 64) / 64
+    model = nnx.Sequential(lambda x: x.astype(dtype), layer, finish)
+    bnn.export(model, path := tmp_path / "net.onnx", x)
+    assert_close(load(path)[0].run(None, {"input": x})[0], expected(model, x), 1e-4)
+
+
 def test_the_check_does_not_mind_how_the_device_rounds_products(tmp_path):
     """A CPU ignores low precision, so this product rounds its operands as a TPU does."""
 
@@ -164,7 +175,9 @@ def test_the_check_does_not_mind_how_the_device_rounds_products(tmp_path):
 
     seen, x = [], normal(0, 8, 64)
     model = Wiring(wire, Dense(64, 64), Real(64, 64, dot_general=as_on_a_tpu))
-    bnn.export(model, path := tmp_path / "net.onnx", x)
+    with jax.default_matmul_precision(None):  # On an accelerator, the tests ask for the highest.
+        bnn.export(model, path := tmp_path / "net.onnx", x)
+        rounded = model(x)
     (found,) = load(path)[0].run(None, {"input": x})
     assert_close(found, expected(model, x), 1e-4)
-    assert np.abs(found - model(x)).max() > 1e-2
+    assert np.abs(found - rounded).max() > 1e-2

@@ -160,7 +160,7 @@ def test_users_can_declare_both():
 @pytest.mark.parametrize("spec", [P("model"), P(None, "model")])
 def test_groups_on_an_explicit_mesh(spec):
     x, w, quantizer = normal(0, 2, 128), normal(1, 128, 4), grouped("ternary", 64)
-    mesh = jax.make_mesh((4,), ("model",), (AxisType.Explicit,))
+    mesh = jax.make_mesh((4,), ("model",), (AxisType.Explicit,), devices=jax.devices("cpu")[:4])
 
     @jax.jit
     def product(w):

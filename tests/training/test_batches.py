@@ -52,6 +52,7 @@ def test_a_process_reads_only_its_share(monkeypatch):
     ours = {device: shares[device] for device in mesh.devices[[1, 6]]}
     monkeypatch.setattr(_batches, "_sharding", lambda _: mock.Mock(addressable_devices_indices_map=lambda _: ours))
     monkeypatch.setattr(jax, "make_array_from_single_device_arrays", mock.Mock())
+    monkeypatch.setattr(_devices, "are_accelerators", lambda: False)
     _batches.gatherer(task, mesh, 0)(np.arange(16)[None])
     assert np.ravel(task.read).tolist() == [2, 3, 12, 13]
 
@@ -73,6 +74,7 @@ def test_many_steps_a_dispatch_on_mapped_data_train_and_resume_as_single_steps_d
     # A float net, because rounding decides a sign wherever a whole sum equals its batch mean.
     np.savez("data.npz", images=(30 * normal(0, 200, 4, 8)).astype(np.int8), labels=np.arange(200) % 3)
     arguments = "train", "--data", "data.npz", "--float", "--augment", "flip", "--steps", 14, "--out"
+    monkeypatch.setattr(_devices, "are_accelerators", lambda: False)
     run_tiny(*arguments, "single")
     as_accelerators(monkeypatch)
     monkeypatch.setattr(mapped, "LARGE", 100)
@@ -89,6 +91,7 @@ def test_many_steps_a_dispatch_on_mapped_data_train_and_resume_as_single_steps_d
 @pytest.mark.slow
 @pytest.mark.all_devices
 def test_a_language_model_trains_alike_from_the_devices(monkeypatch):
+    monkeypatch.setattr(_devices, "are_accelerators", lambda: False)
     train("single", *TINY, "--float", "--steps", 4)
     as_accelerators(monkeypatch)
     monkeypatch.setattr(mapped, "LARGE", 100)

@@ -21,7 +21,7 @@ from bamsprod_optax import nnx as bnn
 from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs.folder import read_log
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _loop
+from bamsprod_optax.training import _devices, _loop
 from bamsprod_optax.training._data import memory
 from bamsprod_optax.training._optimizers import make_optimizer
 from bamsprod_optax.training._tasks.supervised import trained
@@ -50,7 +50,9 @@ def weights(folder):
 
 
 @pytest.mark.slow
-def test_an_interrupted_run_resumes_exactly(tmp_path, capsys):
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_an_interrupted_run_resumes_exactly(accelerated, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(_devices, "are_accelerators", lambda: accelerated)  # They take many steps in a dispatch.
     arguments = "train", "--steps", 40, "--augment", "erase", "--out"
     run(*arguments, "whole")
     with interrupted_after(20):
@@ -83,6 +85,7 @@ def test_a_finished_run_goes_on_to_more_steps_but_not_to_fewer(tmp_path, capsys)
 def test_checkpoints_follow_the_clock(monkeypatch):
     monkeypatch.setattr(_loop, "time", mock.Mock(monotonic=itertools.count().__next__))  # A second for each reading.
     monkeypatch.setattr(_loop, "CHECKPOINT_SECONDS", 8)
+    monkeypatch.setattr(_loop, "_MOST_STEPS_AT_ONCE", 1)  # The clock is read once for each dispatch.
     with mock.patch.object(checkpoints, "save", wraps=checkpoints.save) as save:
         run_tiny("train", "--steps", 60, "--out", "run")
     # A save that took 2 seconds is followed by 40 of training.
@@ -175,7 +178,6 @@ def test_training_reuses_freed_memory(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.all_devices
 def test_devices_and_processes_agree_with_one_device(tmp_path):
     # The net is float, since rounding decides a sign wherever a whole sum equals its batch mean.
     # No input is constant, as some of the digits' pixels are: its gradient would be nothing but rounding error.
@@ -191,7 +193,7 @@ def test_devices_and_processes_agree_with_one_device(tmp_path):
         for process in processes:
             process.kill()
     finish(start(*COMMAND, *arguments, tmp_path / "one"))
-    run(*arguments, tmp_path / "eight")
+    finish(start(*COMMAND, *arguments, tmp_path / "eight", devices=8))
     expected = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(weights(tmp_path / "one"))])
     for name in ("two", "eight"):
         actual = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(weights(tmp_path / name))])
