@@ -1,24 +1,23 @@
 """Train 1-bit neural networks in JAX. The Flax layers are in `bamsprod_optax.nnx` and `bamsprod_optax.linen`."""
 
-from bamsprod_optax import _moved  # noqa: F401
 from bamsprod_optax._deploy.frozen import FrozenModel
+from bamsprod_optax._migration import migrate_state
 from bamsprod_optax._model.forward import binary_dot
-from bamsprod_optax._optim.auto import auto_bamsprod, auto_muon
-from bamsprod_optax._optim.averaging import TrackAverageState, averaged_params, track_average
+from bamsprod_optax._optim.auto import auto_bamsprod
+from bamsprod_optax._optim.averaging import averaged_params, track_average
 from bamsprod_optax._optim.bamsprod import bamsprod
-from bamsprod_optax._optim.band import Band, WithBandState, band_edges, with_band
-from bamsprod_optax._optim.bop import BopState, bop, bop2
+from bamsprod_optax._optim.band import band_edges, with_band
+from bamsprod_optax._optim.bop import bop, bop2
 from bamsprod_optax._optim.distillation import distillation_loss
+from bamsprod_optax._optim.finder import find_learning_rate
 from bamsprod_optax._optim.masks import binary_mask
-from bamsprod_optax._optim.metrics import TrackFlipsState, metrics, track_flips
-from bamsprod_optax._optim.muon import ScaleByBinaryMuonState, scale_by_binary_muon
-from bamsprod_optax._optim.normalization import NormalizeGradientsState, normalize_gradients
-from bamsprod_optax._optim.orthogonal import OrthogonalizeState, orthogonalize
+from bamsprod_optax._optim.metrics import metrics, track_flips
+from bamsprod_optax._optim.orthogonal import orthogonalize
 from bamsprod_optax._optim.projection import project_latent_weights
-from bamsprod_optax._optim.rates import ScaleByLayerRatesState, scale_by_layer_rates
-from bamsprod_optax._optim.running_max import ScaleByRunningMaxState, scale_by_running_max
-from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState, scale_by_auto_schedule
-from bamsprod_optax._optim.transforms import ScaleByBAMSProdState, scale_by_bamsprod
+from bamsprod_optax._optim.rates import scale_by_layer_rates
+from bamsprod_optax._optim.running_max import scale_by_running_max
+from bamsprod_optax._optim.schedule import scale_by_auto_schedule
+from bamsprod_optax._optim.transforms import scale_by_bamsprod
 from bamsprod_optax._quant.bits import pack, unpack
 from bamsprod_optax._quant.encoding import Encoding
 from bamsprod_optax._quant.input_quantizers import dorefa, ste_heaviside, xnor_sign
@@ -37,28 +36,15 @@ from bamsprod_optax._reports.diagnosis import Diagnosis, Finding
 from bamsprod_optax._reports.summary import Summary, SummaryRow
 
 __all__ = [
-    "Band",
-    "BopState",
     "Diagnosis",
     "Encoding",
     "Finding",
     "FrozenModel",
-    "NormalizeGradientsState",
-    "OrthogonalizeState",
     "PackedArray",
-    "ScaleByAutoScheduleState",
-    "ScaleByBAMSProdState",
-    "ScaleByBinaryMuonState",
-    "ScaleByLayerRatesState",
-    "ScaleByRunningMaxState",
     "Summary",
     "SummaryRow",
-    "TrackAverageState",
-    "TrackFlipsState",
-    "WithBandState",
     "approx_sign",
     "auto_bamsprod",
-    "auto_muon",
     "averaged_params",
     "bamsprod",
     "band_edges",
@@ -68,15 +54,15 @@ __all__ = [
     "bop2",
     "distillation_loss",
     "dorefa",
+    "find_learning_rate",
     "int8_per_token",
     "metrics",
-    "normalize_gradients",
+    "migrate_state",
     "orthogonalize",
     "pack",
     "project_latent_weights",
     "scale_by_auto_schedule",
     "scale_by_bamsprod",
-    "scale_by_binary_muon",
     "scale_by_layer_rates",
     "scale_by_running_max",
     "scaled_sign",

@@ -4,11 +4,23 @@ import importlib.metadata
 import os
 import platform
 import re
+import subprocess
 from pathlib import Path
 
 import jax
 
 RESULTS = Path(__file__).parent / "results"
+
+
+def commit() -> str:
+    """The commit under test, marked if its code was edited. `BENCHMARK_COMMIT` names it where there is no git."""
+
+    def git(*arguments: str) -> str:
+        return subprocess.run(["git", *arguments], cwd=RESULTS, capture_output=True, text=True).stdout.strip()
+
+    return os.environ.get("BENCHMARK_COMMIT") or (
+        git("rev-parse", "--short", "HEAD") + "-edited" * bool(git("status", "--porcelain", "--", ":/*.py"))
+    )
 
 
 def describe(*extra_packages: str) -> str:

@@ -8,6 +8,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchmarks._machine import commit
+
 
 def milliseconds(
     functions: dict[str, Callable[[], object]], calls: int, rounds: int = 7, wait: Callable = jax.block_until_ready
@@ -42,5 +44,6 @@ def record(path: Path, machine: str, cases: dict[str, Callable[[], dict]]) -> No
     for name, case in cases.items():
         if name not in results["cases"]:
             results["cases"][name] = case()
+            results.setdefault("commits", {})[name] = commit()
             print(name, results["cases"][name], flush=True)
             path.write_text(json.dumps(results, indent=1) + "\n")

@@ -29,6 +29,7 @@ PROBLEMS = {
     "Theorem 2, C = 20": Problem(_periodic(20, 20.0, -1.0), 0.5, 0.5),
     "Reddi et al.": Problem(_periodic(101, 1010.0, -10.0), 0.9, 0.99),
 }
+MORE_PROBLEMS = {f"Theorem 2, C = {c}": Problem(_periodic(c, float(c), -1.0), 0.5, 0.5) for c in (5, 50)}
 
 
 def play(tx, problem: Problem, shape: int | tuple[int, ...], steps: int):

@@ -23,7 +23,7 @@ from benchmarks._machine import RESULTS, describe
 from benchmarks._models import as_float, classifier_loss
 from benchmarks._timing import milliseconds, record, stepper
 from benchmarks.study import training
-from benchmarks.study.rivals import ADAM, OURS, RIVALS, clipped
+from benchmarks.study.rivals import ADAM, OURS, RIVALS, clipped, first_settings
 from benchmarks.study.tasks import TASKS, Task
 
 TREES = {"4M": (4, 1000, 1000)}
@@ -121,24 +121,26 @@ def study_step(task: Task) -> dict:
     """The steps take new batches in turn. On one batch the gradients would vanish."""
     steppers = {}
     for name in (ADAM, OURS):
-        init, step = training.compiled(task, RIVALS[name])
-        params = training.first_params(task._replace(pretraining=0), 0)
-        options = jax.tree.map(jnp.float32, RIVALS[name].start), jnp.int32(10_000)
-        batches = itertools.cycle(jax.device_put(list(training.batches(task, 100, seed=0))))
+        init, step = training.one_run(task, RIVALS[name].build)
+        step, params = jax.jit(step, donate_argnums=(0, 1)), jax.tree.map(jnp.array, training.fresh_params(task))
+        options = jax.tree.map(jnp.float32, first_settings(name, "", params)), jnp.int32(10_000)
+        rows = training.batch_rows(task, 100, seed=0)
+        batches = itertools.cycle(jax.device_put([[part[each] for part in task.data()[0]] for each in rows]))
 
         def on_next_batch(params, state, step=step, options=options, batches=batches):
             return step(params, state, *options, np.int32(0), *next(batches))
 
-        steppers[name] = stepper(on_next_batch, (params, init(params, *options)))
+        steppers[name] = stepper(on_next_batch, (params, jax.jit(init)(params, *options)))
     return milliseconds(steppers, 10, rounds=12)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS / "speed.json")
-    path = parser.parse_args().results
+    parser.add_argument("--no-study", action="store_true", help="leave out the study's tasks, which need its data")
+    args = parser.parse_args()
     jax.jit(lambda x: x + 1)(0)  # The first compilation also starts the compiler.
-    cases = {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}}
+    cases = {} if args.no_study else {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}}
     cases |= {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
     cases["500 leaves"] = functools.partial(compile_seconds, 500)
-    record(path, describe(), cases | {"mlp": functools.partial(training_step, "mlp")})
+    record(args.results, describe(), cases | {"mlp": functools.partial(training_step, "mlp")})

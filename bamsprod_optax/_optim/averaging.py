@@ -20,7 +20,7 @@ class TrackAverageState(NamedTuple):
 
 
 def track_average(power: float = 10.0) -> optax.GradientTransformationExtraArgs:
-    """Averages the parameters for `averaged_params`, and changes no update. Chain it after the links that do.
+    """Averages the parameters for `averaged_params`, and changes no update. Chain it after the transformations that do.
 
     Args:
         power: Step `t` weighs about `t**power`, so the average covers about the last `1 / power` of any run.
@@ -37,8 +37,8 @@ def track_average(power: float = 10.0) -> optax.GradientTransformationExtraArgs:
         samples = jnp.asarray(optax.safe_increment(state.samples))
 
         def blend(mean: jax.Array, weights: jax.Array) -> jax.Array:
-            share = jnp.asarray((power + 1) / (samples.astype(mean.dtype) + power), mean.dtype)
-            return mean + share * (weights.astype(mean.dtype) - mean)
+            fraction = jnp.asarray((power + 1) / (samples.astype(mean.dtype) + power), mean.dtype)
+            return mean + fraction * (weights.astype(mean.dtype) - mean)
 
         latest = optax.apply_updates(params, updates)  # type: ignore[arg-type]
         return updates, TrackAverageState(samples, jax.tree.map(blend, state.average, latest))

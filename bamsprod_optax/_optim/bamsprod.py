@@ -8,11 +8,11 @@ import optax
 from jax.typing import DTypeLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks, stacks, transforms
+from bamsprod_optax._optim import layers, masks, transforms
 from bamsprod_optax._optim.band import BAND_RATE, MIN_LEARNING_RATE
 from bamsprod_optax._optim.decay import add_weight_decay
 from bamsprod_optax._optim.moments import EPS, value_at
-from bamsprod_optax._optim.projection import projection
+from bamsprod_optax._optim.projection import project
 from bamsprod_optax._optim.rounding import with_dithering
 
 
@@ -39,7 +39,7 @@ def _decay_and_scale(
 ) -> optax.GradientTransformation:
     """Decoupled decay, then each leaf's learning rate.
 
-    Optax's own links change their state with their arguments. With this one, a checkpoint
+    Optax's own transformations change their state with their arguments. With this one, a checkpoint
     written under a constant rate also opens under a schedule.
     """
     decay = add_weight_decay(weight_decay, mask)
@@ -66,6 +66,17 @@ def _decay_and_scale(
     return optax.GradientTransformation(init, update)
 
 
+def _projection(binary: masks.Mask) -> optax.GradientTransformation:
+    """`project_latent_weights`, without its pass for weights outside the window. The band returns those."""
+
+    def shorten(updates: optax.Updates, params: optax.Params | None) -> optax.Updates:
+        (steps, structure), (flags, stacks) = jax.tree.flatten(updates), layers.of(params, binary, None)
+        arrays = layers.map_layers(project, stacks, [steps, jax.tree.leaves(params)], (), [1.0], layers.only(flags))[0]
+        return jax.tree.unflatten(structure, arrays[0])
+
+    return optax.stateless(shorten)
+
+
 def bamsprod(
     learning_rate: optax.ScalarOrSchedule,
     b1: optax.ScalarOrSchedule = 0.9,
@@ -79,7 +90,7 @@ def bamsprod(
     mask: masks.Mask = None,
     mu_dtype: DTypeLike | None = None,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """BAMSProd (Liu et al., arXiv:2009.13799), for a model that mixes binary and real parameters.
 
@@ -128,16 +139,16 @@ def bamsprod(
         stacked=stacked,
     )
     _checks.in_range("real_learning_rate", real_learning_rate, 0)
-    links = optax.chain(
+    chain = optax.chain(
         scale,
         _decay_and_scale(learning_rate, real_learning_rate, weight_decay, mask, binary),
-        projection(binary, 1.0, returns_stranded=False),
+        _projection(binary),
     )
 
     def update(
         updates: optax.Updates, state: Any, params: optax.Params | None = None, **extra: Any
     ) -> tuple[optax.Updates, optax.OptState]:
         banded, copy, empty = state  # `optax.tree.set` reaches only the first count.
-        return links.update(updates, (banded, copy._replace(count=banded.count), empty), params, **extra)
+        return chain.update(updates, (banded, copy._replace(count=banded.count), empty), params, **extra)
 
-    return with_dithering(optax.GradientTransformationExtraArgs(links.init, update))
+    return with_dithering(optax.GradientTransformationExtraArgs(chain.init, update))

@@ -1,21 +1,19 @@
 """The band that closes around the second moment. docs/algorithm.md has the equations."""
 
-import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import band_statistics, masks, stacks
-from bamsprod_optax._optim.moments import EPS, clip, denominator, moment_dtype, sharded_alike, value_at
-from bamsprod_optax._optim.projection import is_stranded
+from bamsprod_optax._optim import band_statistics, layers, masks
+from bamsprod_optax._optim.moments import EPS, clip, denominator, moment_dtype, value_at
+from bamsprod_optax._optim.projection import is_outside_window
 from bamsprod_optax._optim.running_max import ScaleByRunningMaxState, scale_by_running_max
-from bamsprod_optax._optim.stacks import Shape
 
 BAND_RATE = 0.08
 MIN_LEARNING_RATE = 1e-3
@@ -29,7 +27,6 @@ class Band(NamedTuple):
     """The `band` in an optimizer's state: one entry per leaf of the parameters, in flattening order.
 
     A `stacked` leaf has one for each of its layers, except in `binary`, which then counts those layers.
-    They are vectors, because `optax.tree.map_params` would give a tree of scalars the parameters' sharding.
     """
 
     binary: jax.Array
@@ -64,8 +61,8 @@ def band_edges(
         min_learning_rate: The band does not slow a typical weight below this rate.
 
     Examples:
-        >>> print(*band_edges(jnp.array(2.0), jnp.array(0.01)))
-        4.0 4.25
+        >>> [f"{edge:.2f}" for edge in band_edges(jnp.array(2.0), jnp.array(0.01))]
+        ['4.00', '4.25']
     """
     tightness = closure**2
     # Without a ceiling the steps can become summable, and weights stop short of the optimum.
@@ -74,35 +71,23 @@ def band_edges(
     return lower, lower + 1 / tightness
 
 
-def _open_band(flags: Sequence[bool], shapes: Sequence[Shape]) -> Band:
-    size = max(stacks.offsets(shapes)[-1], 1)
+def _open_band(flags: list[bool], stacks: list[layers.Shape]) -> Band:
+    counts = [flag * math.prod(stack) for flag, stack in zip(flags, stacks, strict=True)]
+    binary = jnp.array(counts or [0], jnp.int32 if any(stacks) else bool)
     # Separate buffers: one array cannot be donated twice.
-    level, error, closure, lower = (jnp.zeros(size, float) for _ in range(4))
-    return Band(stacks.layer_counts(flags, shapes), level, error, closure, lower, jnp.full(size, jnp.inf, float))
+    return Band(binary, *(layers.zeros(stacks) + value for value in (0, 0, 0, 0, jnp.inf)))
 
 
-@functools.partial(jax.jit, static_argnames="stack")  # Equal leaves are traced once.
-def _rescale(
-    step: jax.Array,
-    peak: jax.Array,
-    weights: jax.Array,
-    correction: jax.Array,
-    eps: ArrayLike,
-    band: tuple[jax.Array, ...],
-    start: jax.Array,
-    stack: Shape,
-) -> jax.Array:
+def _rescale(step: jax.Array, peak: jax.Array, weights: jax.Array, *numbers: ArrayLike) -> layers.Results:
     """Changes the second moment that divides `step` from `peak / correction` to that value clipped into the band."""
     dtype = moment_dtype(weights)
-    step, peak = sharded_alike(step.astype(dtype), peak.astype(dtype))
-    level, lower, upper = stacks.entries(band, start, stack, step)
-    v_hat = peak * (1 / correction).astype(dtype)
+    step, peak, level, lower, upper, correction, eps = (jnp.asarray(x, dtype) for x in (step, peak, *numbers))
+    v_hat = peak * (1 / correction)
     m_hat = step * denominator(v_hat, eps)
     # The edges can be stale, and a burst of gradient must not outrun the learning rate.
     upper = jnp.where(upper > m_hat * m_hat, upper, m_hat * m_hat)
     step = m_hat / denominator(clip(v_hat, lower, upper), eps)
-    step, weights = sharded_alike(step, weights)
-    return jnp.where(is_stranded(weights, peak) & (level > 0), weights, step)
+    return [jnp.where(is_outside_window(weights, peak) & (level > 0), weights, step)], ()
 
 
 def with_band(
@@ -113,16 +98,16 @@ def with_band(
     edges: Edges = band_edges,
     eps: float = EPS,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Puts BAMSProd's band on any direction: multiplies each binary leaf's by `sqrt(v_hat / clip(v_hat, *edges))`.
 
     `v_hat` is the running maximum of the gradient's second moment. If `direction` is `scale_by_running_max`, the band
-    reads that link's, and the result is BAMSProd's direction. Otherwise it keeps one, in 8 bytes a parameter.
+    reads that one's, and the result is BAMSProd's direction. Otherwise it keeps one, in 8 bytes a parameter.
 
     Args:
         direction: A transformation of gradients that has not yet applied a rate, such as `optax.scale_by_adam()`.
-        learning_rate: The rate that a later link applies. It sets how fast the band closes, and scales nothing.
+        learning_rate: The rate that a later transformation applies. It sets how fast the band closes, and scales nothing.
         band_rate: How fast the band closes, or a schedule. 0 leaves it open.
         edges: A function of the closure and the learning rate, such as `band_edges`.
         eps: Added to both roots.
@@ -142,20 +127,19 @@ def with_band(
     inner, tracker = optax.with_extra_args_support(direction), scale_by_running_max(b1=0.0)
 
     def init(params: optax.Params) -> WithBandState:
-        flags = masks.binary_flags(params, binary)
-        masks.warn_if_none(flags)
+        flags, stacks = layers.of(params, binary, stacked, only_binary=True)
+        masks.check_binary_leaves(params, binary)
         masks.warn_if_mangled(flags, binary, injected=isinstance(eps, jax.Array))
-        masks.check_latent_dtypes(params, flags)
         state = inner.init(params)
         own = None if isinstance(state, ScaleByRunningMaxState) else tracker.init(params)._replace(mu=None)
-        return WithBandState(state, own, _open_band(flags, stacks.stack_shapes(params, stacked, flags)))
+        return WithBandState(state, own, _open_band(flags, stacks))
 
-    def close(state: WithBandState, weights: list[jax.Array], flags: list[bool], shapes: list[Shape]) -> Band:
+    def close(state: WithBandState, weights: list[jax.Array], flags: list[bool], stacks: list[layers.Shape]) -> Band:
         """The band for this step, from a state whose moments are already updated."""
         band, moments, count = state.band, state.moments, state.moments.step - 1
-        due = count % REFRESH_PERIOD == 0
-        level, error = band_statistics.measure_if(due, weights, jax.tree.leaves(moments.nu_max), flags, shapes)
-        level, error = jnp.where(due, level / moments.nu_correction, band.level), jnp.where(due, error, band.error)
+        due, last = count % REFRESH_PERIOD == 0, jnp.stack([band.level, band.error], 1)
+        arguments = [weights, jax.tree.leaves(moments.nu_max)], [moments.nu_correction], layers.only(flags)
+        level, error = layers.measure_if(due, last, band_statistics.measure, stacks, *arguments).T
         rate, speed = (jnp.asarray(value_at(each, count), float) for each in (learning_rate, band_rate))
         closure = band.closure + speed * rate * error
         lower, upper = edges(closure, rate)
@@ -169,17 +153,15 @@ def with_band(
         if own is not None:
             own = tracker.update(updates, own._replace(mu=updates), params)[1]._replace(mu=None)
         updates, inner_state = inner.update(updates, state.direction, params, **extra)
-        state, flags = WithBandState(inner_state, own, state.band), masks.binary_flags(params, binary)
+        state = WithBandState(inner_state, own, state.band)
+        flags, stacks = layers.of(params, binary, stacked, only_binary=True)
         if not any(flags):
             return updates, state
-        weights, shapes = jax.tree.leaves(params), stacks.stack_shapes(params, stacked, flags)
-        stacks.check_length(state.band.level, shapes, "band")
-        band, (steps, structure) = close(state, weights, flags, shapes), jax.tree.flatten(updates)
-        shared = state.moments.nu_correction, eps, (band.level, band.lower, band.upper)
-        leaves = zip(steps, jax.tree.leaves(state.moments.nu_max), weights, strict=True)
-        steps = [
-            _rescale(*leaf, *shared, np.int32(start), shape) if flag else leaf[0]
-            for leaf, start, flag, shape in zip(leaves, stacks.offsets(shapes), flags, shapes, strict=False)
+        (steps, structure), weights = jax.tree.flatten(updates), jax.tree.leaves(params)
+        band, moments = close(state, weights, flags, stacks), state.moments
+        arrays, edges = [steps, jax.tree.leaves(moments.nu_max), weights], [band.level, band.lower, band.upper]
+        steps = layers.map_layers(_rescale, stacks, arrays, edges, [moments.nu_correction, eps], layers.only(flags))[0][
+            0
         ]
         return jax.tree.unflatten(structure, steps), state._replace(band=band)
 

@@ -19,8 +19,9 @@ def add_weight_decay(weight_decay: float, mask: masks.Mask) -> optax.GradientTra
         decayed(params)  # Refuse a bad mask now, not at the first step.
         return optax.EmptyState()
 
-    def decay(step: jax.Array, weights: jax.Array, decays: bool) -> jax.Array:
-        return step + jnp.asarray(weight_decay, step.dtype) * weights if decays else step
+    def decay(step: jax.Array, weights: jax.Array, decays: bool, is_logarithm: bool) -> jax.Array:
+        # To shrink a learned scale by a fraction, subtract that fraction from its logarithm.
+        return step + jnp.asarray(weight_decay, step.dtype) * (1 if is_logarithm else weights) if decays else step
 
     def update(
         updates: optax.Updates, state: optax.EmptyState, params: optax.Params | None = None, **_: object
@@ -28,6 +29,6 @@ def add_weight_decay(weight_decay: float, mask: masks.Mask) -> optax.GradientTra
         if not isinstance(weight_decay, jax.Array) and weight_decay == 0:
             return updates, state
         _checks.needs_params(params, "weight_decay")
-        return jax.tree.map(decay, updates, params, decayed(params)), state
+        return jax.tree.map(decay, updates, params, decayed(params), masks.learned_scales(params)), state
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -102,12 +102,17 @@ def binary_flags(params: Any, binary: Mask) -> list[bool]:
     return jax.tree.leaves(binary_mask(params, binary))
 
 
+def learned_scales(params: Any) -> Any:
+    """Marks the logarithms of the scales that kernel quantizers learn."""
+    return jax.tree.map_with_path(lambda path, _: _parts(path)[-2:] == ("kernel_quantizer", "log_scale"), params)
+
+
 def warn_if_none(flags: list[bool]) -> None:
     if flags and not any(flags):
         warnings.warn(
             "No parameter is marked binary, so all are trained as real ones. Use the binary layers, name the "
             "kernels `binary_kernel` or pass `binary=`.",
-            stacklevel=1,  # One place, so that the links of a chain warn once between them.
+            stacklevel=1,  # One place, so that the transformations of a chain warn once between them.
         )
 
 
@@ -121,7 +126,9 @@ def warn_if_mangled(flags: list[bool], binary: Mask, injected: bool) -> None:
         )
 
 
-def check_latent_dtypes(params: Any, flags: list[bool]) -> None:
+def check_binary_leaves(params: Any, binary: Mask) -> None:
+    """Warns if there are none, and refuses half precision."""
+    warn_if_none(flags := binary_flags(params, binary))
     for name, leaf, flag in zip(leaf_names(params), jax.tree.leaves(params), flags, strict=True):
         dtype = jax.numpy.result_type(leaf)
         if flag and (dtype.kind != "f" or dtype.itemsize < 4):

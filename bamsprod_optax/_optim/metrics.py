@@ -1,7 +1,7 @@
 """Numbers that show what training does to each binary kernel."""
 
-import math
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Any, NamedTuple
 
@@ -12,13 +12,14 @@ import optax
 from jax import lax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks, stacks
+from bamsprod_optax._optim import layers, masks
 from bamsprod_optax._optim.band import WithBandState
-from bamsprod_optax._optim.stacks import Shape
+from bamsprod_optax._optim.finder import FindLearningRateState, binary_factor
+from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState
 from bamsprod_optax._optim.transforms import ScaleByBAMSProdState
 
-Shares = dict[str, jax.Array]  # each with a value per layer of a stack
-
+FLIP_METRICS = "flip_ratio", "never_flipped", "oscillating"
+_WEIGHT_METRICS, _BAND_METRICS = ("saturated", "quantization_error"), ("band_lower", "band_upper", "band_binds")
 OPEN = 1e12  # stands for an infinite edge, which loggers refuse
 WINDOW = 15
 _EVER_FLIPPED = np.uint16(1 << WINDOW)
@@ -70,53 +71,48 @@ def states(opt_state: optax.OptState | None, kind: type | UnionType) -> list[Any
 def band_states(opt_state: optax.OptState | None) -> list[WithBandState]:
     """The state of every band, whether `with_band` or `scale_by_bamsprod` holds it."""
     found = states(opt_state, ScaleByBAMSProdState | WithBandState)
-    return [state if isinstance(state, WithBandState) else state.as_links() for state in found]
+    return [state if isinstance(state, WithBandState) else state.nested() for state in found]
 
 
-def flip_metrics(history: jax.Array, stack: Shape) -> Shares:
-    """Returns each layer's shares of flipping weights, from the history that `track_flips` keeps."""
-    return {
-        "flip_ratio": stacks.mean(history & 1, stack),
-        "never_flipped": stacks.mean(history < _EVER_FLIPPED, stack),
-        "oscillating": stacks.mean(lax.population_count(history & _RECENT_FLIPS) >= 2, stack),
-    }
+def measure_flips(history: jax.Array) -> layers.Results:
+    """A layer's `FLIP_METRICS`, from the history that `track_flips` keeps."""
+    marks = history & 1, history < _EVER_FLIPPED, lax.population_count(history & _RECENT_FLIPS) >= 2
+    return (), list(map(layers.mean, marks))
 
 
-def _weight_metrics(weights: jax.Array, stack: Shape) -> Shares:
+def _measure_weights(weights: jax.Array) -> layers.Results:
     size = jnp.abs(weights).astype(jnp.float32)
-    alpha = stacks.spread(stacks.mean(size, stack), stack, size)
-    return {
-        "saturated": stacks.mean(size >= 1 - 1e-6, stack),  # The projection can land one ulp short.
-        "quantization_error": jnp.sqrt(stacks.mean(jnp.where(alpha == 0, 0, size / alpha - 1) ** 2, stack)),
-    }
+    alpha = layers.mean(size).astype(size.dtype)
+    error = jnp.sqrt(layers.mean(jnp.where(alpha == 0, 0, size / alpha - 1) ** 2))
+    return (), [layers.mean(size >= 1 - 1e-6), error]  # The projection can land one ulp short.
 
 
-def _band_metrics(state: WithBandState, start: int, peak: jax.Array, stack: Shape) -> Shares:
-    band, end = state.band, start + math.prod(stack)
-    level, lower, upper = (vector[start:end] for vector in (band.level, band.lower, band.upper))
-    v_hat = peak.astype(level.dtype) / state.moments.nu_correction[...]  # Indexing also unwraps an NNX variable.
-    outside = (v_hat < stacks.spread(lower, stack, v_hat)) | (v_hat > stacks.spread(upper, stack, v_hat))
-    return {
-        "band_lower": jnp.minimum(jnp.where(level > 0, lower / level, 0), OPEN),
-        "band_upper": jnp.minimum(upper / level, OPEN),
-        "band_binds": stacks.mean(outside, stack),
-    }
+def _measure_band(peak: jax.Array, level: jax.Array, lower: jax.Array, upper: jax.Array, correction: Any) -> Any:
+    v_hat = peak.astype(level.dtype) / correction
+    edges = [jnp.minimum(edge, OPEN) for edge in (jnp.where(level > 0, lower / level, 0), upper / level)]
+    return (), [*edges, layers.mean((v_hat < lower) | (v_hat > upper))]
 
 
-def _state_metrics(opt_state: optax.OptState | None, stack_of: dict[str, Shape]) -> Iterator[tuple[str, Shares]]:
-    for state in states(opt_state, TrackFlipsState):
-        for name, history in masks.by_name(state.history).items():
-            if name in stack_of:
-                yield name, flip_metrics(history, stack_of[name])
-    for state in band_states(opt_state):
-        peaks = masks.by_name(state.moments.nu_max)
-        # An optimizer that was not told of the stacks has one band for each.
-        shapes = [stack_of.get(name, ()) if state.band.binary[...].dtype != bool else () for name in peaks]
-        if peaks.keys() & stack_of.keys():
-            stacks.check_length(state.band.level, shapes, "band")
-        for (name, peak), shape, start in zip(peaks.items(), shapes, stacks.offsets(shapes), strict=False):
-            if name in stack_of:
-                yield name, _band_metrics(state, start, peak, shape)
+def _of_layers(
+    keys: tuple[str, ...], rule: Callable, tree: Any, stack_of: dict[str, layers.Shape], *arguments: Any
+) -> Iterator[tuple[str, jax.Array]]:
+    """What `rule` measures in each layer of the leaves that `stack_of` names."""
+    leaves = masks.by_name(tree)
+    stacks, options = [stack_of.get(name, ()) for name in leaves], layers.only([name in stack_of for name in leaves])
+    vectors = layers.map_layers(rule, stacks, [list(leaves.values())], *arguments, options=options)[1]
+    for name, stack, places in zip(leaves, stacks, layers.places(stacks), strict=True):
+        for layer, place in zip(layers.names(masks.layer_name(name), stack), places.flat, strict=True):
+            yield from ((f"{layer}/{key}", x[place]) for key, x in zip(keys, vectors, strict=False) if name in stack_of)
+
+
+def _rates(opt_state: optax.OptState | None) -> Iterator[tuple[str, jax.Array]]:
+    """Each finder's factor, and its product with any schedule of ours that follows."""
+    found = states(opt_state, FindLearningRateState | ScaleByAutoScheduleState)
+    pairs = [pair for pair in itertools.pairwise([*found, None]) if isinstance(pair[0], FindLearningRateState)]
+    for suffix, (finder, after) in zip(layers.names("", (len(pairs),) * (len(pairs) != 1)), pairs, strict=True):
+        yield f"found_factor{suffix}", (factor := binary_factor(finder.estimate[...]))
+        if isinstance(after, ScaleByAutoScheduleState):
+            yield f"rate_factor{suffix}", factor * after.factor[...]  # Indexing also unwraps an NNX variable.
 
 
 def metrics(
@@ -124,19 +120,21 @@ def metrics(
     opt_state: optax.OptState | None = None,
     *,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> dict[str, jax.Array]:
-    """Finite scalars for each binary kernel, keyed `layer/name`. Safe under `jit` and sharding.
+    """Finite scalars for each binary kernel, keyed `layer/name`, and the rate. Safe under `jit` and sharding.
 
     | Name | Meaning | Needs |
     |---|---|---|
-    | `saturated` | share of weights at ±1 or beyond | |
+    | `saturated` | fraction of weights at ±1 or beyond | |
     | `quantization_error` | RMS of `w - alpha * sign(w)`, over `alpha` | |
-    | `flip_ratio` | share that the last step flipped | `track_flips` |
-    | `never_flipped` | share that no step has flipped | `track_flips` |
-    | `oscillating` | share flipped twice or more in the last 15 steps | `track_flips` |
+    | `flip_ratio` | fraction that the last step flipped | `track_flips` |
+    | `never_flipped` | fraction that no step has flipped | `track_flips` |
+    | `oscillating` | fraction flipped twice or more in the last 15 steps | `track_flips` |
     | `band_lower`, `band_upper` | the band's edges, over its level; 1e12 when open | a band |
-    | `band_binds` | share whose `v_hat` lies outside the edges | a band |
+    | `band_binds` | fraction whose `v_hat` lies outside the edges | a band |
+    | `found_factor`, with no layer | the factor found for binary kernels, at most 1 | `find_learning_rate` |
+    | `rate_factor`, with no layer | the one in force: that times the schedule and your `rate_factor` | `auto_bamsprod` |
 
     Args:
         params: The parameters, as the optimizer sees them.
@@ -151,22 +149,18 @@ def metrics(
         >>> print(metrics(optax.apply_updates(params, updates), state)["dense/flip_ratio"])
         0.5
     """
-    flags = masks.binary_flags(params, binary)
+    flags, stacks = layers.of(params, binary, stacked, only_binary=True)
     masks.warn_if_none(flags)
-    weights, shapes = masks.by_name(params), stacks.stack_shapes(params, stacked, flags)
-    stack_of = {name: shape for name, shape, flag in zip(weights, shapes, flags, strict=True) if flag}
-
-    def measure(weights: dict[str, jax.Array], opt_state: optax.OptState | None) -> dict[str, jax.Array]:
-        found = {name: _weight_metrics(weights[name], stack) for name, stack in stack_of.items()}
-        for name, values in _state_metrics(opt_state, stack_of):
-            found[name] |= values
-        return {
-            f"{layer}/{key}": value.ravel()[index % value.size]
-            for name, values in found.items()
-            for index, layer in enumerate(stacks.names(masks.layer_name(name), stack_of[name]))
-            for key, value in values.items()
-        }
-
-    return stacks.on_every_device(
-        measure, weights, states(opt_state, TrackFlipsState | ScaleByBAMSProdState | WithBandState)
-    )
+    stack_of = dict(itertools.compress(zip(masks.leaf_names(params), stacks, strict=True), flags))
+    found = dict([*_rates(opt_state), *_of_layers(_WEIGHT_METRICS, _measure_weights, params, stack_of)])
+    for state in states(opt_state, TrackFlipsState):
+        found.update(_of_layers(FLIP_METRICS, measure_flips, state.history, stack_of))
+    for state in band_states(opt_state) if stack_of else ():
+        band, moments = state.band, state.moments
+        # An optimizer that was not told of the stacks has one band for each.
+        told = stack_of if band.binary[...].dtype != bool else dict.fromkeys(stack_of, ())
+        edges = [vector[...] for vector in (band.level, band.lower, band.upper)]
+        found.update(
+            _of_layers(_BAND_METRICS, _measure_band, moments.nu_max, told, edges, [moments.nu_correction[...]])
+        )
+    return found

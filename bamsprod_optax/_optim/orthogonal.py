@@ -1,8 +1,5 @@
-"""The link that orthogonalizes each binary kernel's update. docs/auto.md has the equations."""
+"""Orthogonalization of each matrix's update, by Newton-Schulz steps on its blocks. docs/auto.md has the equations."""
 
-import functools
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -10,79 +7,102 @@ import jax.numpy as jnp
 import optax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import batches, masks, newton_schulz, stacks
-from bamsprod_optax._optim.moments import average, value_at
-from bamsprod_optax._optim.stacks import Shape
+from bamsprod_optax._optim import layers, masks
+from bamsprod_optax._optim.moments import average, bounded, denominator, moment_dtype, value_at
 
-BLOCK_SIZE = 64
-BURST_DECAY, LARGEST_SQUARE = 0.98, 1e8
-FADE_SHARE = 0.25  # of `max_burst`, over which the orthogonal factor fades out
+COEFFICIENTS, STEPS = (3.4445, -4.775, 2.0315), 3  # The coefficients are Muon's (Jordan et al., 2024).
+BURST_DECAY, BURST_SAMPLES, LARGEST_SQUARE = 0.98, 512, 1e8
+FADE = 0.25  # the fraction of `max_burst` over which the orthogonal factor fades out
 
 
 class OrthogonalizeState(NamedTuple):
     """The state of `orthogonalize`."""
 
     step: jax.Array  # Not `count`, which `optax.tree.get` must find once in a chain with a schedule.
-    burst: jax.Array | None  # a moving average per leaf, or per layer of a stack; `None` without `max_burst`
+    burst: jax.Array  # a moving average for each layer
 
 
-@functools.partial(jax.jit, static_argnames="stack")  # Equal batches are traced once.
-def _burst(updates: Sequence[jax.Array], stack: Shape) -> jax.Array:
-    """Each layer's `mean(u**4) / mean(u**2)`: the square of the entries that carry its update. Equal leaves only."""
-
-    def measure(updates: Sequence[jax.Array]) -> jax.Array:
-        squares, layers = (
-            jnp.minimum(jnp.square(jnp.stack(updates).astype(float)), LARGEST_SQUARE),
-            (len(updates), *stack),
-        )
-        second, fourth = stacks.mean(squares, layers), stacks.mean(jnp.square(squares), layers)
-        return jnp.where(second > 0, fourth / second, 0).ravel()
-
-    return stacks.on_every_device(measure, updates)
+def _bfloat16_matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+    return jnp.matmul(first.astype(jnp.bfloat16), second.astype(jnp.bfloat16), preferred_element_type=first.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("stack", "block_size"))
-def _blend(
-    updates: Sequence[jax.Array], weights: Sequence[jax.Array] | None, shares: jax.Array, stack: Shape, block_size: int
-) -> list[jax.Array]:
-    def blend(u: jax.Array, shares: jax.Array) -> jax.Array:
-        # Blocks line up, and the plain share has a low rank. This keeps the spectral norm from growing with the width.
-        scale = math.sqrt(min(block_size / min(u.shape[-2:]), 1))
-        return scale * newton_schulz.blend(u, newton_schulz.block_count(u.shape[-2:], block_size), shares)
+def _matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+    """A product whose operands a GPU rounds to bfloat16, as a TPU does unasked. A precision set in JAX prevails."""
+    if first.dtype != jnp.float32 or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
+        return first @ second
+    return jax.lax.platform_dependent(first, second, default=jnp.matmul, cuda=_bfloat16_matmul, rocm=_bfloat16_matmul)
 
-    return newton_schulz.on_matrices(blend, updates, weights, stack, shares)
+
+def _newton_schulz(gram: jax.Array) -> jax.Array:
+    """For the Gram matrix `u @ u.T`, of trace 1, a matrix `p` for which `p @ u` is nearly orthogonal."""
+    (a, b, c), identity, square = COEFFICIENTS, jnp.eye(len(gram), dtype=gram.dtype), _matmul(gram, gram)
+    # A closer bound on the largest eigenvalue than the trace, which saves steps.
+    top = jnp.maximum(jnp.sqrt(jnp.linalg.norm(square)), jnp.finfo(gram.dtype).eps)
+    gram = gram / top
+    p = factor = a * identity + b * gram + c * square / top**2
+    for _ in range(STEPS - 1):
+        gram = _matmul(_matmul(factor, gram), factor)
+        factor = a * identity + b * gram + _matmul(c * gram, gram)
+        p = _matmul(factor, p)
+    return p
+
+
+def _blend(block: jax.Array, weight: jax.Array) -> jax.Array:
+    """A mix of a wide block and its orthogonal factor, which first gets the block's norm."""
+    gram = _matmul(block, block.T)
+    trace, identity = jnp.trace(gram), jnp.eye(len(gram), dtype=gram.dtype)
+    # Near underflow a Gram matrix is no longer positive, and Newton-Schulz steps diverge on it.
+    gram = jnp.where(trace < jnp.finfo(gram.dtype).tiny ** 0.75, identity / len(gram), gram / trace)
+    p = _newton_schulz(gram)
+    return _matmul((1 - weight) * identity + weight * p / denominator((_matmul(p, gram) * p).sum(), 0.0), block)
+
+
+def _orthogonalize_layer(
+    block_size: int, update: jax.Array, burst: jax.Array, weight: jax.Array, max_burst: jax.Array
+) -> layers.Results:
+    squares = jnp.minimum(jnp.square(layers.sample(update, BURST_SAMPLES)), LARGEST_SQUARE)
+    burst = average(burst, jnp.where(squares.any(), jnp.square(squares).sum() / squares.sum(), 0), BURST_DECAY)
+    weight *= jnp.clip((1 - burst / max_burst) / FADE, 0, 1)
+
+    rows, columns = layers.matrix_shape(update.shape)
+    u = bounded(update.astype(moment_dtype(update))).reshape(rows, columns)
+    wide, short = u if rows <= columns else u.T, min(rows, columns)
+    size = next((size for size in range(block_size, block_size // 4, -1) if short % size == 0), short)
+    mixed = jax.vmap(_blend, (0, None))(wide.reshape(short // size, size, -1), weight.astype(u.dtype)).reshape(
+        short, -1
+    )
+    mixed = (mixed if rows <= columns else mixed.T).reshape(update.shape).astype(update.dtype)
+    return [jnp.where(update == 0, update, mixed)], [burst]  # Mixing must not move a weight that has no gradient.
 
 
 def orthogonalize(
     share: optax.ScalarOrSchedule = 1.0,
     *,
-    max_burst: float | None = None,
-    block_size: int = BLOCK_SIZE,
+    max_burst: float | None = 1.4,
+    block_size: int = 32,
+    mask: masks.Mask = True,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
-    """Evens out the singular values of each binary kernel's update, as Muon does, and keeps about its norm.
+    """Evens out the singular values of each matrix's update, as Muon does, and keeps its norm and its zeros.
 
-    A kernel is the matrix of its last axis against all the others, so a conv is the dense layer on its patches.
-    Other leaves pass unchanged. Inside `shard_map`, each shard of a kernel is orthogonalized on its own.
-
-    Given `params`, it also turns inward the weights beyond [-1, 1] that get no gradient, which this mixing would hide
-    from the projection. So it must come before the sign flip of the learning rate.
+    A kernel is the matrix of its inputs against its outputs, so a conv is the dense layer on its patches. Vectors pass
+    unchanged. Inside `shard_map`, each shard of a kernel is orthogonalized on its own.
 
     Args:
-        share: The weight of the orthogonal factor, or a schedule. The rest is the update as it came.
+        share: The mixing weight of the orthogonal factor, or a schedule. The rest is the update as it came.
         max_burst: A layer passes unchanged while `mean(u**4) / mean(u**2)` of its updates averages this or more. After
             `scale_by_running_max` that is at most about 1, unless rare large gradients carry the update.
-            Orthogonalizing would shrink those, and let common small ones win.
+            Orthogonalizing would shrink those, and let common small ones win. `None` sets no limit.
         block_size: The matrix's shorter side is split into blocks of up to this size, which bounds the cost.
-            If that side is `n` times longer, the result is divided by `sqrt(n)`.
-        binary: Which leaves to orthogonalize; see `binary_mask`.
+        mask: Which leaves to orthogonalize: a tree of bools, or a function such as `binary_mask`.
+        binary: Which leaves are binary; see `binary_mask`. It only settles what an int for `stacked` covers.
         stacked: How many leading axes count layers; see `auto_bamsprod`.
 
     Examples:
-        >>> updates, tx = {"binary_kernel": jnp.diag(jnp.array([10.0, 1.0]))}, orthogonalize()
-        >>> [f"{x:.1f}" for x in jnp.diag(tx.update(updates, tx.init(updates))[0]["binary_kernel"])]
-        ['7.5', '6.7']
+        >>> updates, tx = jnp.diag(jnp.array([10.0, 1.0])), orthogonalize(max_burst=None)
+        >>> [f"{x:.1f}" for x in jnp.diag(tx.update(updates, tx.init(updates))[0])]
+        ['8.4', '5.4']
     """
     _checks.in_range("share", share, 0, 1, closed_high=True)
     if max_burst is not None:
@@ -94,37 +114,23 @@ def orthogonalize(
         )
 
     def init(params: optax.Params) -> OrthogonalizeState:
-        flags = masks.binary_flags(params, binary)
-        masks.warn_if_none(flags)
-        layers = stacks.offsets(stacks.stack_shapes(params, stacked, flags))[-1]
-        burst = None if max_burst is None else jnp.zeros(max(layers, 1), float)
-        return OrthogonalizeState(jnp.zeros((), jnp.int32), burst)
+        return OrthogonalizeState(jnp.zeros((), jnp.int32), layers.zeros(layers.of(params, binary, stacked)[1]))
 
     def update(
         updates: optax.Updates, state: OrthogonalizeState, params: optax.Params | None = None, **_: object
     ) -> tuple[optax.Updates, OrthogonalizeState]:
-        (leaves, structure), flags = jax.tree.flatten(updates), masks.binary_flags(updates, binary)
-        shapes, weights = stacks.stack_shapes(updates, stacked, flags), jax.tree.leaves(params)
-        groups = batches.group(
-            {
-                index: (jax.typeof(leaf), stack)
-                for index, (leaf, stack) in enumerate(zip(leaves, shapes, strict=True))
-                if flags[index] and stacks.is_matrix(jnp.shape(leaf)[len(stack) :]) and 0 not in stack
-            }
-        )
-        shares, burst = jnp.full(stacks.offsets(shapes)[-1], value_at(share, state.step), float), state.burst
-        if groups and burst is not None and max_burst is not None:
-            stacks.check_length(burst, shapes, "burst")
-            found = jnp.concatenate([_burst([leaves[i] for i in group], shapes[group[0]]) for group in groups])
-            latest = jnp.zeros_like(burst).at[stacks.places(groups, shapes)].set(found)
-            burst = average(burst, latest, BURST_DECAY)
-            shares *= jnp.clip((1 - burst / max_burst) / FADE_SHARE, 0, 1)
-        for group in groups:
-            kernels = [weights[index] for index in group] if weights else None
-            options = shares[stacks.places([group], shapes)], shapes[group[0]], block_size
-            for index, result in zip(group, _blend([leaves[i] for i in group], kernels, *options), strict=True):
-                leaves[index] = result
+        (leaves, structure), stacks = jax.tree.flatten(updates), layers.of(updates, binary, stacked)[1]
+        options = [
+            (block_size,) if chosen and min(layers.matrix_shape(jnp.shape(leaf)[len(stack) :])) > 1 else None
+            for leaf, stack, chosen in zip(
+                leaves, stacks, jax.tree.leaves(masks.resolve(updates, mask, "mask")), strict=True
+            )
+        ]
+        shared = [
+            jnp.asarray(x, float) for x in (value_at(share, state.step), jnp.inf if max_burst is None else max_burst)
+        ]
+        (leaves,), bursts = layers.map_layers(_orthogonalize_layer, stacks, [leaves], [state.burst], shared, options)
         step = jnp.asarray(optax.safe_increment(state.step))
-        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, burst)
+        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, *bursts or [state.burst])
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,126 +1,70 @@
-"""A learning rate and a box for each layer, from that layer alone. docs/auto.md has the rules."""
+"""A learning rate for each layer, from that layer alone. docs/auto.md has the rules."""
 
-import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import lax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import batches, masks, projection, stacks
-from bamsprod_optax._optim.stacks import Shape
+from bamsprod_optax._optim import layers, masks, projection
 
-LARGEST_BINARY_SIZE = 1 / 3
-LARGEST_MATRIX_RATE, LARGEST_SPARSE_RATE = 0.1, 0.15  # The second is times the root of the share that moves.
-SMALLEST_RELATIVE_RATE = 0.02  # of a real matrix, over the standard deviation of its weights
-
-
-class _BaseRates(NamedTuple):
-    binary: float
-    kernel: float
-    vector: float
+FULL_RATE_WIDTH = 64  # A wider binary layer gets a lower rate.
+LARGEST_MATRIX_RATE, LARGEST_SPARSE_RATE = 0.1, 0.17  # The second is times the root of the fraction that moves.
+SMALLEST_RELATIVE_RATE = 0.04  # of a full-precision layer, over the RMS of its weights
 
 
 class ScaleByLayerRatesState(NamedTuple):
     """The state of `scale_by_layer_rates`."""
 
-    rate: jax.Array  # per leaf in flattening order, or per layer of a stack; 0 until its first update
+    rate: jax.Array  # of each layer; 0 until its first update
 
 
-def _binary_sizes(weights: jax.Array, rows: int) -> jax.Array:
-    rms = jnp.sqrt(stacks.mean(jnp.square(weights), weights.shape[:1]))
-    return jnp.minimum(jnp.maximum(rms, rows**-0.5), LARGEST_BINARY_SIZE)
+def width_factor(weights: jax.Array) -> float:
+    """The blocks' updates are correlated, so their spectral norms add. This keeps the sum from growing with the width."""
+    return min(FULL_RATE_WIDTH / min(layers.matrix_shape(weights.shape)), 1) ** 0.5
 
 
-def _matrix_rates(weights: jax.Array, updates: jax.Array, base: _BaseRates) -> jax.Array:
-    """The rates of real kernels or embeddings. A layer whose update is 0 gets 0, and so is measured again."""
-    (_, rows, columns), mean = weights.shape, functools.partial(stacks.mean, stack=weights.shape[:1])
-    std = jnp.sqrt(jnp.maximum(mean(jnp.square(weights)) - mean(weights) ** 2, 0))
+def _matrix_rate(weights: jax.Array, update: jax.Array, kernel_rate: jax.Array, vector_rate: jax.Array) -> jax.Array:
+    """The rate of a full-precision kernel or embedding."""
+    rows, columns = layers.matrix_shape(weights.shape)
+    std = jnp.sqrt(jnp.maximum(layers.mean(jnp.square(weights)) - layers.mean(weights) ** 2, 0))
     # Initializers set the variance to about 1 / inputs: the rows of a kernel, or the columns of an embedding.
     inputs = jnp.clip(std**-2, min(rows, columns), rows)
-    # An adaptive first step has one length wherever there is a gradient, so this is the share of those entries.
-    square = mean(jnp.square(updates))
-    active = mean(jnp.abs(updates)) ** 2 / square
-    rate = jnp.maximum(base.kernel / inputs, SMALLEST_RELATIVE_RATE * std) / active
+    # The fraction of the entries that have a gradient. Weight decay moves the others too, but by far less.
+    active = layers.mean(64 * jnp.square(update) > layers.mean(jnp.square(update)))
     # An adaptive step already lengthens for a row that is seldom used.
-    rate = jnp.minimum(rate, LARGEST_SPARSE_RATE * jnp.sqrt(active))
+    rate = jnp.minimum(kernel_rate / inputs / active, LARGEST_SPARSE_RATE * jnp.sqrt(active))
     # A stack of biases or of norms' scales is a matrix too. Its weights start equal, so it is held to a vector's rate.
-    return jnp.where(square > 0, jnp.minimum(rate, jnp.clip(std, base.vector, LARGEST_MATRIX_RATE)), 0)
+    return jnp.minimum(rate, jnp.clip(std, vector_rate, LARGEST_MATRIX_RATE))
 
 
-def _batch_rates(
-    weights: Sequence[jax.Array], updates: Sequence[jax.Array], base: _BaseRates, is_binary: bool, stack: Shape
-) -> jax.Array:
-    """The rate of each layer in a batch of equal leaves."""
-    layers = len(weights) * int(np.prod(stack))
-    rows, columns = stacks.as_matrix(weights[0].shape[len(stack) :])
-
-    def joined(leaves: Sequence[jax.Array]) -> jax.Array:
-        return jnp.stack(leaves).reshape(layers, rows, columns).astype(float)
-
+def _measure_rate(
+    is_binary: bool, weights: jax.Array, update: jax.Array, binary: jax.Array, kernel: jax.Array, vector: jax.Array
+) -> layers.Results:
     if is_binary:
-        return base.binary * _binary_sizes(joined(weights), max(rows, 1))
-    if rows > 1 and columns:
-        return _matrix_rates(joined(weights), joined(updates), base)
-    return jnp.full(layers, base.vector, float)
+        return (), [binary * width_factor(weights) * projection.latent_size(weights)]
+    weights, is_vector = weights.astype(float), layers.matrix_shape(weights.shape)[0] == 1
+    rate = vector if is_vector else _matrix_rate(weights, update.astype(float), kernel, vector)
+    least = SMALLEST_RELATIVE_RATE * jnp.sqrt(layers.mean(jnp.square(weights)))
+    return (), [jnp.where(rate > 0, jnp.maximum(rate, least), 0)]  # A matrix whose update is 0 is measured again.
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5))  # Outside `jit`, a bare `cond` is compiled at every call.
-def _measure_missing(
-    rates: jax.Array,
-    base: _BaseRates,
-    weights: Sequence[jax.Array],
-    updates: Sequence[jax.Array | None],
-    flags: Sequence[bool],
-    shapes: Sequence[Shape],
-) -> jax.Array:
-    def measure(weights: Sequence[jax.Array], updates: Sequence[jax.Array]) -> jax.Array:
-        keys = {i: (jax.typeof(weights[i]), flags[i], shapes[i]) for i in range(len(weights))}
-        groups = batches.group(keys)
-        found = [
-            _batch_rates([weights[i] for i in batch], [updates[i] for i in batch], base, *keys[batch[0]][1:])
-            for batch in groups
-        ]
-        return jnp.concatenate(found)[np.argsort(stacks.places(groups, shapes))]
-
-    def fill() -> jax.Array:
-        return jnp.where(rates == 0, stacks.on_every_device(measure, weights, updates), rates)
-
-    return lax.cond((rates == 0).any(), fill, lambda: rates)
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))  # Equal leaves are traced once.
-def _scale(
-    is_binary: bool,
-    stack: Shape,
-    update: jax.Array,
-    weights: jax.Array,
-    start: jax.Array,
-    rates: jax.Array,
-    box: float | None,
-) -> tuple[jax.Array]:
-    (rate,) = stacks.entries([rates], start, stack, update)
-    update = rate * update
-    if box is None or not is_binary:
-        return (update,)
-    if not stacks.is_matrix(weights.shape[len(stack) :]):  # `orthogonalize` does it for a matrix, at less cost.
-        update = projection.return_stranded(update, weights)
-    # The box stays within the window in which `ste_sign` passes a gradient.
-    return (projection.project(update, weights, jnp.minimum(rate * jnp.asarray(box, rate.dtype), 1)),)
+def _scale(is_clipped: bool, update: jax.Array, weights: jax.Array, rate: jax.Array, box: jax.Array) -> layers.Results:
+    update = rate.astype(update.dtype) * update
+    if not is_clipped:
+        return [update], ()
+    return projection.return_and_project(update, weights, jnp.minimum(box * rate / width_factor(weights), 1))
 
 
 def scale_by_layer_rates(
     *,
-    binary_rate: float = 0.125,
+    binary_rate: float = 0.18,
     kernel_rate: float = 2.0,
-    vector_rate: float = 0.02,
-    box: float | None = 3.0,
+    vector_rate: float = 0.04,
+    box: float | None = 2.0,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies each layer's update by a learning rate of its own.
 
@@ -129,10 +73,10 @@ def scale_by_layer_rates(
 
     Args:
         binary_rate: The rate of a binary layer, over the RMS of its weights.
-        kernel_rate: The rate of a real kernel or an embedding, times its number of inputs.
+        kernel_rate: The rate of a full-precision kernel or an embedding, times its number of inputs.
         vector_rate: The rate of biases and other vectors.
-        box: Binary layers are then projected to within this many times their first RMS, and at most [-1, 1], so
-            this link must come last. With `None` it only multiplies, and `project_latent_weights` can follow.
+        box: Binary layers are then projected as by `project_latent_weights(relative_bound=box)`, so this must come
+            last. With `None` it only multiplies.
         binary: Which leaves are binary; see `binary_mask`.
         stacked: How many leading axes count layers; see `auto_bamsprod`.
 
@@ -140,49 +84,29 @@ def scale_by_layer_rates(
         >>> params, tx = {"binary_kernel": jnp.full((64, 64), 0.25), "bias": jnp.zeros(64)}, scale_by_layer_rates()
         >>> _, state = tx.update(params, tx.init(params), params)
         >>> [f"{rate:.3f}" for rate in state.rate]
-        ['0.020', '0.031']
+        ['0.040', '0.045']
     """
-    base = _BaseRates(binary_rate, kernel_rate, vector_rate)
-    for name, value in base._asdict().items():
-        _checks.in_range(f"{name}_rate", value, 0, open_low=True)
-    if box is not None:
-        _checks.in_range("box", box, 0, open_low=True)
-    box_in_rates = None if box is None else box / binary_rate
-
-    def layers(params: optax.Params | None) -> tuple[list[bool], list[Shape]]:
-        flags = masks.binary_flags(params, binary)
-        return flags, stacks.stack_shapes(params, stacked, flags, real=True)
+    base = {"binary_rate": binary_rate, "kernel_rate": kernel_rate, "vector_rate": vector_rate}
+    for name, value in (base | ({} if box is None else {"box": box})).items():
+        _checks.in_range(name, value, 0, open_low=True)
 
     def init(params: optax.Params) -> ScaleByLayerRatesState:
-        flags, shapes = layers(params)
-        masks.warn_if_none(flags)
-        masks.check_latent_dtypes(params, flags)
-        return ScaleByLayerRatesState(jnp.zeros(max(stacks.offsets(shapes)[-1], 1), float))
+        masks.check_binary_leaves(params, binary)
+        return ScaleByLayerRatesState(layers.zeros(layers.of(params, binary, stacked)[1]))
 
     def update(
         updates: optax.Updates, state: ScaleByLayerRatesState, params: optax.Params | None = None, **_: object
     ) -> tuple[optax.Updates, ScaleByLayerRatesState]:
         _checks.needs_params(params, "scale_by_layer_rates")
-        flags, shapes = layers(params)
-        if not flags:
-            return updates, state
-        stacks.check_length(state.rate, shapes, "rate")
-        (steps, structure), weights, starts = jax.tree.flatten(updates), jax.tree.leaves(params), stacks.offsets(shapes)
-        real_steps = [None if flag else step for step, flag in zip(steps, flags, strict=True)]
-        parts = [
-            _measure_missing(
-                state.rate[starts[part.start] : starts[part.stop]],
-                base,
-                *(tuple(each[part]) for each in (weights, real_steps, flags, shapes)),
-            )
-            for part in batches.branches(len(flags))
-        ]
-        rates = jnp.concatenate(parts)
-        scale, options = functools.partial(_scale, rates=rates, box=box_in_rates), list(zip(flags, shapes, strict=True))
-        scaled = [
-            step
-            for (step,) in batches.map_leaves(scale, options, steps, weights, list(np.array(starts[:-1], np.int32)))
-        ]
-        return jax.tree.unflatten(structure, scaled), ScaleByLayerRatesState(rates)
+        (steps, structure), weights = jax.tree.flatten(updates), jax.tree.leaves(params)
+        flags, stacks = layers.of(params, binary, stacked)
+        # An update that enters a `cond` must be stored whole, and a binary layer's rate does not depend on it.
+        arrays = [weights, [leaf if flag else step for leaf, step, flag in zip(weights, steps, flags, strict=True)]]
+        shared, missing = [jnp.asarray(rate, float) for rate in base.values()], state.rate == 0
+        found = layers.measure_if(missing.any(), state.rate, _measure_rate, stacks, arrays, shared, list(zip(flags)))
+        rates, options = jnp.where(missing, found, state.rate), [(flag and box is not None,) for flag in flags]
+        bound = 0.0 if box is None else box / binary_rate
+        (steps, _weights), _measured = layers.map_layers(_scale, stacks, [steps, weights], [rates], [bound], options)
+        return jax.tree.unflatten(structure, steps), ScaleByLayerRatesState(rates)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -1,38 +1,29 @@
-"""The learning-rate schedule of the optimizers that take no learning rate."""
+"""The learning-rate schedule of `auto_bamsprod`."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import batches
-from bamsprod_optax._optim.moments import value_at
+from bamsprod_optax._optim import layers
 
-WARM_UP_SHARE = 0.05  # of a run of known length
-WARM_UP_STEPS = 50  # of a run of unknown length
+WARM_UP_FRACTION, DECAY_FRACTION, DECAY_POWER = 0.05, 0.6, 1.35  # of a run of known length
+WARM_UP_STEPS, DECAY_STEPS = 50, 300  # of a run of unknown length
 LONG_RUN = 4000  # Steps beyond which the peak falls.
+NEAR_PEAK = 0.7  # Of a schedule's peak. A cosine falls below it after 37% of its length.
+_PROBES = np.unique(np.geomspace(1, 2**30, 2000).astype(np.int32)) - 1  # steps that lie 1% apart
 
 
 class ScaleByAutoScheduleState(NamedTuple):
     """The state of `scale_by_auto_schedule`."""
 
     count: jax.Array  # type: ignore[assignment]
-    factor: jax.Array  # the schedule's value at the last update
+    factor: jax.Array  # of the last update
     ended: jax.Array  # whether that update came after the schedule had fallen to 0
-
-
-class Decay(NamedTuple):
-    """How a schedule falls: over the last `share` of a known length, or else as `(1 + step / delay) ** -power`."""
-
-    share: float
-    delay: float
-    power: float
-
-
-DECAY = Decay(share=0.6, delay=300, power=0.5)
 
 
 def check_total_steps(total_steps: int | None) -> None:
@@ -41,53 +32,76 @@ def check_total_steps(total_steps: int | None) -> None:
     if callable(total_steps) or not jnp.issubdtype(jnp.result_type(total_steps), jnp.integer):
         raise TypeError(
             f"`total_steps` is {total_steps}, but must be an int. This optimizer takes no learning rate; "
-            "`rate_factor` multiplies its own."
+            "`rate_factor` multiplies the one that it finds."
         )
     _checks.in_range("total_steps", total_steps, 1)
 
 
-def _peak_and_warm_up(total_steps: int | None) -> tuple[ArrayLike, ArrayLike]:
-    if total_steps is None:
-        return 1.0, float(WARM_UP_STEPS)
-    total = jnp.asarray(total_steps, float)
-    return jnp.minimum(jnp.sqrt(LONG_RUN / total), 1), WARM_UP_SHARE * total
+def _peak_and_its_end(schedule: optax.Schedule) -> tuple[jax.Array, jax.Array]:
+    """A schedule's highest value, and the last step at which it is near that."""
+    if not callable(schedule):
+        raise TypeError(
+            f"`schedule` is {schedule}, but must be a function of the step. For a number, use `rate_factor`. Under "
+            "`optax.inject_hyperparams`, pass `static_args='schedule'`."
+        )
+    _checks.in_range("schedule", schedule, 0)
+    with jax.ensure_compile_time_eval():
+        values = jnp.asarray(jax.vmap(schedule)(jnp.asarray(_PROBES)), float)
+        peak = jnp.nanmax(values)
+        end = jnp.where(values >= NEAR_PEAK * peak, _PROBES, 0).max()
+    _checks.in_range("schedule's peak", peak, 0, open_low=True)
+    return peak, end
 
 
-def schedule_factor(count: jax.Array, total_steps: int | None, decay: Decay = DECAY) -> jax.Array:
-    """The schedule's value after `count` steps. It ends in a linear decay to 0, or falls slowly with no end."""
-    step, (peak, warm_up) = jnp.asarray(count, float), _peak_and_warm_up(total_steps)
-    rising = (step + 1) / warm_up
+def steps_before_decay(total_steps: int | None, schedule: optax.Schedule | None) -> ArrayLike | None:
+    """Where the schedule starts to fall toward an end, if it has one."""
+    if schedule is not None:
+        return _peak_and_its_end(schedule)[1]
+    return None if total_steps is None else (1 - DECAY_FRACTION) * jnp.asarray(total_steps, float)
+
+
+def _built_in(step: jax.Array, total_steps: int | None) -> tuple[ArrayLike, ArrayLike]:
+    """The schedule without its warm-up, and the most by which it may rise in a step."""
     if total_steps is None:
-        return jnp.minimum(rising, 1) * (1 + step / decay.delay) ** -decay.power
+        return (1 + step / DECAY_STEPS) ** -0.5, 1 / WARM_UP_STEPS
     total = jnp.asarray(total_steps, float)
-    return jnp.asarray(peak) * jnp.clip(jnp.minimum(rising, (total - step) / (decay.share * total)), 0, 1)
+    peak, left = jnp.minimum(jnp.sqrt(LONG_RUN / total), 1), (total - step) / (DECAY_FRACTION * total)
+    return peak * jnp.clip(left, 0, 1) ** DECAY_POWER, peak / (WARM_UP_FRACTION * total)
+
+
+def _scale(update: jax.Array, factor: jax.Array) -> layers.Results:
+    return [factor.astype(update.dtype) * update], ()
 
 
 def scale_by_auto_schedule(
-    total_steps: int | None = None, *, schedule: optax.Schedule | None = None, rate_factor: float = 1.0
+    total_steps: int | None = None,
+    *,
+    schedule: optax.Schedule | None = None,
+    rate_factor: float = 1.0,
+    warm_up: bool = True,
 ) -> optax.GradientTransformationExtraArgs:
     """Multiplies updates by minus a schedule, as `optax.scale_by_learning_rate` does.
 
-    The built-in schedule never rises faster than in its warm-up. So a run whose `total_steps` is raised goes on
-    from its checkpoint with a second warm-up, not with a jump.
+    The built-in schedule takes at least 5% of `total_steps` to rise, or 50 steps. So a run whose `total_steps` is
+    raised goes on from its checkpoint with a warm-up, not with a jump.
 
     Args:
-        total_steps: The number of updates. The schedule rises over the first 5% of them, and falls to 0 over the last
-            60%. With `None`, it rises over 50 steps and falls as `(1 + step / 300) ** -0.5`.
-        schedule: Replaces the built-in schedule, whose peak is 1.
+        total_steps: The number of updates. The schedule falls to 0 over the last 60% of them. With `None`, it falls as
+            `(1 + step / 300) ** -0.5`.
+        schedule: Replaces the built-in schedule. It gives only the shape, since it is divided by its peak.
         rate_factor: Multiplies either schedule.
+        warm_up: Whether the built-in schedule starts from 0. After `find_learning_rate` it need not.
 
     Examples:
         >>> tx = scale_by_auto_schedule(total_steps=100)
-        >>> print(tx.update(jnp.array(1.0), tx.init(None))[0])
-        -0.2
+        >>> print(f"{tx.update(jnp.array(1.0), tx.init(None))[0]:.2f}")
+        -0.20
     """
     check_total_steps(total_steps)
     _checks.in_range("rate_factor", rate_factor, 0)
-    if schedule is not None:
-        if total_steps is not None:
-            raise ValueError("`schedule` replaces the one that `total_steps` sets. Pass only one of them.")
-        _checks.in_range("schedule", schedule, 0)
+    if schedule is not None and total_steps is not None:
+        raise ValueError("`schedule` replaces the one that `total_steps` sets. Pass only one of them.")
+    peak = None if schedule is None else _peak_and_its_end(schedule)[0]
 
     def init(params: optax.Params) -> ScaleByAutoScheduleState:
         return ScaleByAutoScheduleState(jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.zeros((), bool))
@@ -96,15 +110,15 @@ def scale_by_auto_schedule(
         updates: optax.Updates, state: ScaleByAutoScheduleState, params: optax.Params | None = None, **_: object
     ) -> tuple[optax.Updates, ScaleByAutoScheduleState]:
         if schedule is None:
-            peak, warm_up = _peak_and_warm_up(total_steps)
-            factor = jnp.minimum(schedule_factor(state.count, total_steps), state.factor + peak / warm_up)
+            factor, rise = (rate_factor * x for x in _built_in(jnp.asarray(state.count, float), total_steps))
+            factor = jnp.where((state.count > 0) | warm_up, jnp.minimum(factor, state.factor + rise), factor)
         else:
-            factor = jnp.asarray(value_at(schedule, state.count), float)
+            factor = rate_factor * jnp.asarray(schedule(state.count), float) / peak
         # A schedule that is still at 0 before its warm-up has not ended.
         ended = (factor == 0) & (state.ended | (state.factor > 0))
         state = ScaleByAutoScheduleState(jnp.asarray(optax.safe_increment(state.count)), factor, ended)
-        (leaves, structure), rate = jax.tree.flatten(updates), -rate_factor * factor
-        scaled = batches.map_leaves(lambda u: (rate.astype(jnp.result_type(u)) * u,), [()] * len(leaves), leaves)
-        return jax.tree.unflatten(structure, [leaf for (leaf,) in scaled]), state
+        leaves, structure = jax.tree.flatten(updates)
+        (leaves,), _measured = layers.map_layers(_scale, [()] * len(leaves), [leaves], shared=[-factor])
+        return jax.tree.unflatten(structure, leaves), state
 
     return optax.GradientTransformationExtraArgs(init, update)

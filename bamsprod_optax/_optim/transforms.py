@@ -8,7 +8,7 @@ import optax
 from jax.typing import DTypeLike
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks, stacks
+from bamsprod_optax._optim import layers, masks
 from bamsprod_optax._optim.band import BAND_RATE, MIN_LEARNING_RATE, Band, WithBandState, band_edges, with_band
 from bamsprod_optax._optim.moments import EPS
 from bamsprod_optax._optim.running_max import ScaleByRunningMaxState, scale_by_running_max
@@ -25,7 +25,7 @@ class ScaleByBAMSProdState(NamedTuple):
     nu_correction: jax.Array
     band: Band
 
-    def as_links(self) -> WithBandState:
+    def nested(self) -> WithBandState:
         """The same arrays, nested as `with_band` holds them."""
         return WithBandState(ScaleByRunningMaxState(*self[:-1]), None, self.band)
 
@@ -40,7 +40,7 @@ def scale_by_bamsprod(
     min_learning_rate: float = MIN_LEARNING_RATE,
     mu_dtype: DTypeLike | None = None,
     binary: masks.Mask = None,
-    stacked: stacks.Stacked = None,
+    stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Rescales gradients as AMSGrad does, with each binary leaf's second moment clipped into a band.
 
@@ -50,7 +50,7 @@ def scale_by_bamsprod(
         b1: Decay of the first moment, or a schedule.
         b2: Decay of the second moment.
         eps: Added to the denominator.
-        learning_rate: The rate that a later link of the chain applies. It sets how fast the band
+        learning_rate: The rate that a later transformation applies. It sets how fast the band
             closes, and does **not** scale the result.
         band_rate: How fast the band closes, or a schedule. 0 leaves it open.
         min_learning_rate: The band does not slow a typical weight below this rate.
@@ -70,7 +70,7 @@ def scale_by_bamsprod(
         ['0.400', '1.000']
     """
     _checks.in_range("min_learning_rate", min_learning_rate, 0, open_low=True)
-    links = with_band(
+    banded = with_band(
         scale_by_running_max(b1, b2, eps, mu_dtype=mu_dtype),
         learning_rate,
         band_rate=band_rate,
@@ -87,7 +87,7 @@ def scale_by_bamsprod(
         updates: optax.Updates, state: ScaleByBAMSProdState, params: optax.Params | None = None, **_: object
     ) -> tuple[optax.Updates, ScaleByBAMSProdState]:
         _checks.needs_params(params, "scale_by_bamsprod")
-        updates, nested = links.update(updates, state.as_links(), params)
-        return updates, flattened(nested)
+        updates, inner = banded.update(updates, state.nested(), params)
+        return updates, flattened(inner)
 
-    return optax.GradientTransformationExtraArgs(lambda params: flattened(links.init(params)), update)
+    return optax.GradientTransformationExtraArgs(lambda params: flattened(banded.init(params)), update)

@@ -1,6 +1,5 @@
 """Finds the usual reasons why a binary network stops learning. docs/diagnosis.md lists the thresholds."""
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,10 +13,9 @@ from bamsprod_optax._model import batch_stats
 from bamsprod_optax._model.batch_stats import Tally
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network, join, owner
-from bamsprod_optax._optim import masks, metrics, stacks
+from bamsprod_optax._optim import layers, masks, metrics
 from bamsprod_optax._optim.band import WithBandState
 from bamsprod_optax._optim.bop import BopState
-from bamsprod_optax._optim.muon import ScaleByBinaryMuonState
 from bamsprod_optax._optim.schedule import ScaleByAutoScheduleState
 from bamsprod_optax._quant.packed import is_packed
 from bamsprod_optax._reports.observation import observe, stack_of
@@ -52,38 +50,38 @@ def _not_finite(network: Network, arrays: Arrays, by_layer: dict[str, dict[str, 
     for name, array in real.items():
         stack = stack_of(network, owner(name)) if owner(name) in network.kernels else ()
         stack = stack if jnp.shape(array)[: len(stack)] == stack else ()
-        found = np.ravel(stacks.mean(jnp.isnan(array), stack))
-        broken |= {layer: name for layer, share in zip(stacks.names(owner(name), stack), found, strict=True) if share}
+        found = np.ravel(jnp.isnan(array).any(tuple(range(len(stack), jnp.ndim(array)))))
+        broken |= {layer: name for layer, bad in zip(layers.names(owner(name), stack), found, strict=True) if bad}
     advice = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
     if broken:
         return [Finding("nan", path, f"`{name}` holds NaN. {advice}") for path, name in broken.items()]
-    first = [path for path, shares in by_layer.items() if shares["nan"]][:1]
+    first = [path for path, fractions in by_layer.items() if fractions["nan"]][:1]
     return [Finding("nan", path, "NaN reaches its input. Check the data and the layers before it.") for path in first]
 
 
 def _signal_faults(by_layer: dict[str, dict[str, float]]) -> Iterator[Finding]:
-    for path, shares in by_layer.items():
-        if shares["stuck"] > 0.05:
+    for path, fractions in by_layer.items():
+        if fractions["stuck"] > 0.05:
             yield Finding(
                 "weights_outside_window",
                 path,
-                f"{shares['stuck']:.0%} of its latent weights lie where the kernel quantizer passes no gradient, "
+                f"{fractions['stuck']:.0%} of its latent weights lie where the kernel quantizer passes no gradient, "
                 "so they cannot flip back. End the optimizer with `project_latent_weights()`, and quantize kernels "
                 "with `ste_sign`.",
             )
-        if shares["constant"] > 0.9:
+        if fractions["constant"] > 0.9:
             yield Finding(
                 "constant_sign",
                 path,
-                f"{shares['constant']:.0%} of its input channels have the same sign for every example, so they carry "
+                f"{fractions['constant']:.0%} of its input channels have the same sign for every example, so they carry "
                 "nothing. Remove any ReLU before the sign, or centre the input; in a first layer, set "
                 "`input_quantizer=None`.",
             )
-        elif shares["blocked"] > 0.8:
+        elif fractions["blocked"] > 0.8:
             yield Finding(
                 "activations_outside_window",
                 path,
-                f"{shares['blocked']:.0%} of its inputs lie outside the straight-through window, so little gradient "
+                f"{fractions['blocked']:.0%} of its inputs lie outside the straight-through window, so little gradient "
                 "reaches the layers before it. Put a batch norm before the sign.",
             )
 
@@ -95,7 +93,7 @@ def _stale_statistics(network: Network, arrays: Arrays, fresh: dict[str, Tally],
         std, true_std = np.sqrt(var + epsilon), np.sqrt(tally.var + epsilon)
         gaps = np.maximum(np.abs(mean - tally.mean) / true_std, np.abs(np.log(std / true_std)))
         gaps = np.median(np.where(tally.size > 0, gaps, 0), -1)
-        for layer, gap in zip(stacks.names(path, gaps.shape), gaps.ravel(), strict=True):
+        for layer, gap in zip(layers.names(path, gaps.shape), gaps.ravel(), strict=True):
             if gap > 0.15 + 2 / np.sqrt(examples):
                 yield Finding(
                     "stale_batch_stats",
@@ -115,7 +113,7 @@ def _kernels(network: Network, tree: Any) -> Iterator[tuple[int, str, jax.Array]
 
 
 def _optimizer_faults(network: Network, opt_state: optax.OptState | None) -> Iterator[Finding]:
-    states: list[Any] = metrics.band_states(opt_state) + metrics.states(opt_state, ScaleByBinaryMuonState | BopState)
+    states: list[Any] = metrics.band_states(opt_state) + metrics.states(opt_state, BopState)
     for state in states:
         has_band = isinstance(state, WithBandState)
         flags, tree = (state.band.binary, state.moments.nu) if has_band else (state.binary, state.mu)
@@ -137,13 +135,7 @@ def _optimizer_faults(network: Network, opt_state: optax.OptState | None) -> Ite
 
 
 def _schedule_faults(opt_state: optax.OptState | None) -> Iterator[Finding]:
-    ended = [state.ended[...] for state in metrics.states(opt_state, ScaleByAutoScheduleState)]
-    # `auto_muon` counts its schedule's steps right after its direction's, and stops that count at `total_steps`.
-    counters = metrics.states(opt_state, ScaleByBinaryMuonState | optax.ScaleByScheduleState)
-    for direction, schedule in itertools.pairwise(counters):
-        if isinstance(direction, ScaleByBinaryMuonState) and isinstance(schedule, optax.ScaleByScheduleState):
-            ended.append(direction.step[...] > schedule.count[...])
-    if any(ended):
+    if any(state.ended[...] for state in metrics.states(opt_state, ScaleByAutoScheduleState)):
         yield Finding(
             "schedule_ended",
             "",
@@ -155,25 +147,25 @@ def _schedule_faults(opt_state: optax.OptState | None) -> Iterator[Finding]:
 def _flips(network: Network, state: metrics.TrackFlipsState) -> Iterator[tuple[str, dict[str, float]]]:
     for _, path, history in _kernels(network, state.history):
         stack = stack_of(network, path)
-        shares = jax.device_get(metrics.flip_metrics(history, stack))
-        for index, layer in enumerate(stacks.names(path, stack)):
-            yield layer, {name: share.flat[index] for name, share in shares.items()}
+        vectors = jax.device_get(layers.map_layers(metrics.measure_flips, [stack], [[history]])[1])
+        for index, layer in enumerate(layers.names(path, stack)):
+            yield layer, {name: vector[index] for name, vector in zip(metrics.FLIP_METRICS, vectors, strict=True)}
 
 
 def _flip_faults(network: Network, state: metrics.TrackFlipsState) -> Iterator[Finding]:
-    for path, shares in _flips(network, state):
-        if shares["never_flipped"] > 0.995:
+    for path, fractions in _flips(network, state):
+        if fractions["never_flipped"] > 0.995:
             yield Finding(
                 "frozen",
                 path,
-                f"{shares['never_flipped']:.1%} of its weights have not flipped in {state.count[...]} steps. Raise the "
+                f"{fractions['never_flipped']:.1%} of its weights have not flipped in {state.count[...]} steps. Raise the "
                 "learning rate or start with smaller latent weights, and check that a gradient reaches it.",
             )
-        elif shares["oscillating"] > 0.1:
+        elif fractions["oscillating"] > 0.1:
             yield Finding(
                 "thrashing",
                 path,
-                f"{shares['oscillating']:.0%} of its weights flipped back and forth in the last {metrics.WINDOW} "
+                f"{fractions['oscillating']:.0%} of its weights flipped back and forth in the last {metrics.WINDOW} "
                 "steps. Lower the learning rate or let it decay; with `bamsprod`, raise `band_rate`.",
             )
 

@@ -13,7 +13,7 @@ from bamsprod_optax._model import batch_stats
 from bamsprod_optax._model.batch_stats import Tally
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Kernel, Network
-from bamsprod_optax._optim import stacks
+from bamsprod_optax._optim import layers
 from bamsprod_optax._quant.activations import LSQModule
 from bamsprod_optax._quant.encoding import Quantizer, outputs_last
 
@@ -31,7 +31,7 @@ def _stuck_share(quantizer: Quantizer | None, latent: jax.Array, kernel: Kernel 
     return _quantized(quantizer, outputs_last(latent, kernel.contracted, kernel.as_matrix) if kernel else latent)[1]
 
 
-def stack_of(network: Network, path: str) -> stacks.Shape:
+def stack_of(network: Network, path: str) -> layers.Shape:
     """The leading axes on which a binary layer's kernel is stacked."""
     kernel = network.kernels[path]
     shape = network.shapes[kernel.name].shape
@@ -39,7 +39,7 @@ def stack_of(network: Network, path: str) -> stacks.Shape:
     return shape[:depth] if shape[depth:] == kernel.shape else ()
 
 
-def _checksum(latent: jax.Array, stack: stacks.Shape = ()) -> jax.Array:
+def _checksum(latent: jax.Array, stack: layers.Shape = ()) -> jax.Array:
     """Tells the layers of a stack apart. Sums of integers do not depend on their order."""
     bits = jax.lax.bitcast_convert_type(latent.astype(jnp.float32), jnp.uint32)
     return bits.sum(tuple(range(len(stack), bits.ndim)), jnp.uint32)
@@ -51,7 +51,7 @@ def _layer_with(checksum: int, network: Network, arrays: Arrays, path: str) -> s
     if not stack:
         return path
     found = np.flatnonzero(np.asarray(_checksum(arrays[network.kernels[path].name], stack)) == checksum)
-    return stacks.names(path, stack)[found[0]] if len(found) == 1 else path
+    return layers.names(path, stack)[found[0]] if len(found) == 1 else path
 
 
 def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, dict[str, float]], dict[str, Tally]]:

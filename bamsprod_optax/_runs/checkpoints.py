@@ -176,6 +176,15 @@ def restore(checkpoint: Checkpoint, **trees: Any) -> list[Any]:
     return [jax.tree.map_with_path(lambda *leaf, name=name: rebuilt(name, *leaf), trees[name]) for name in trees]
 
 
+def stored_shapes(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    """The shapes of a saved tree's arrays by path, for `restore` to read them whatever their structure."""
+    try:
+        with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
+            return dict(checkpointer.metadata(checkpoint.path.resolve() / name).item_metadata.tree)
+    except Exception as error:  # Orbax raises the base class for a short file.
+        raise _damaged(checkpoint.path, textwrap.shorten(str(error), 200)) from error
+
+
 def _is_key(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 

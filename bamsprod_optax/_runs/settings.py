@@ -7,7 +7,7 @@ from typing import Any
 
 from bamsprod_optax import _saving
 
-VERSION = 7
+VERSION = 8
 _PHRASES = {"data_checksum": "on other data", "teacher_checksum": "with another teacher, or none"}
 
 
@@ -69,9 +69,10 @@ def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
     fields: dict[str, Any] = {"version": 2} | stored  # Versions 1 and 2 did not store it.
     if fields["version"] > VERSION:
         raise ValueError(f"its version is {fields['version']}")
-    default_optimizer = "auto_muon" if fields["version"] < 5 else "auto_bamsprod"
+    if fields.get("optimizer") == "auto_muon":  # Its state is migrated when the run resumes.
+        fields["optimizer"] = "auto_bamsprod"
     implicit = {
-        "optimizer": default_optimizer if fields["learning_rate"] is None else "bamsprod",
+        "optimizer": "auto_bamsprod" if fields["learning_rate"] is None else "bamsprod",
         "task": "language" if fields.get("language") else "classification",
         "rate_factor": (fields.get("language") or {}).pop("rate_factor", 1.0),
     }

@@ -18,7 +18,6 @@ _WIDTH, _RATE, _STEPS = 256, 0.01, 40
 PRECISIONS = "float32", "bfloat16"
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {
     "auto_bamsprod": lambda: bo.auto_bamsprod(_STEPS),
-    "auto_muon": lambda: bo.auto_muon(_STEPS),
     "bamsprod": lambda: bo.bamsprod(_RATE),
     "bop": lambda: bo.bop(_RATE),
     "bop2": lambda: bo.bop2(_RATE),

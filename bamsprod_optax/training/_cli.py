@@ -72,7 +72,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add("--steps", type=_number(int, 1, 2**31), help="a larger number goes on with a run (default: the recipe's)")
     add("--batch-size", type=_number(int, 2), help="over all devices (default: the recipe's)")
     add("--optimizer", choices=_optimizers.NAMES, help="default: auto_bamsprod, or with --learning-rate bamsprod")
-    add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="of the default optimizer (default: 1)")
+    add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="multiplies the rate that is found (default: 1)")
     add("--learning-rate", type=_number(float, 0), help="of the others (default: 0.01; for bop, its gamma, 0.001)")
     add("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
     add("--coordinator", metavar="HOST:PORT", help="process 0's address, if no cluster manager gives it")

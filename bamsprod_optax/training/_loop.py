@@ -24,6 +24,7 @@ from bamsprod_optax.training._optimizers import make_optimizer
 REPORTS = 20  # times per run that it validates and logs
 CHECKPOINT_SECONDS = 60
 _MOST_TIME_SAVING = 1 / 20
+_FINDER_VERSION = 8  # A run that began before it may hold the state of an earlier rule.
 _MOST_STEPS_AT_ONCE, _MOST_BATCH_BYTES = 32, 2**27  # in one dispatch, on one device
 
 
@@ -113,8 +114,13 @@ def _start(task: Task, tx: Any, shapes: State, checkpoint: Checkpoint | None) ->
         params, stats = task.initial(tuple(variables))
         return State(params, stats, jax.jit(tx.init, out_shardings=opt_state)(params)), None
     best = best_shapes(*shapes[:2]) if checkpoint.has_tree("best") else None
-    *state, best = checkpoints.restore(checkpoint, **shapes._asdict(), best=best)
-    return State(*state), best
+    if checkpoint.settings.version >= _FINDER_VERSION or checkpoint.settings.optimizer != "auto_bamsprod":
+        *state, best = checkpoints.restore(checkpoint, **shapes._asdict(), best=best)
+        return State(*state), best
+    mesh, stored = _devices.mesh_of_all(), checkpoints.stored_shapes(checkpoint, "opt_state")
+    trees = shapes._replace(opt_state=_devices.with_shardings(stored, mesh, split=False))._asdict()
+    params, stats, stored, best = checkpoints.restore(checkpoint, **trees, best=best)
+    return State(params, stats, bo.migrate_state(stored, shapes.opt_state, stacked=task.stacked)), best
 
 
 def _steps_at_once(total: int, batch_bytes: int) -> int:
@@ -202,7 +208,7 @@ def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | N
     if is_leader and not checkpoint:
         settings.write(folder)
     _devices.keep_freed_memory()  # Not before the data is read, whose temporary copies must go back to the system.
-    measure = jax.jit(lambda *_: {}) if task.is_large else jax.jit(bo.metrics)
+    measure = jax.jit(lambda params, opt_state: bo.metrics({} if task.is_large else params, opt_state))
     losses, deadline = list[Any](), time.monotonic() + CHECKPOINT_SECONDS
     # tqdm must not drive the steps. A disabled bar calls them from another line, XLA records call stacks in the
     # program, and processes whose programs differ wait for each other forever.

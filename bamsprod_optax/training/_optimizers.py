@@ -47,8 +47,8 @@ def adam_for_learned_scales(steps: int, latent_rate: float, scale_rate: float) -
 def make_optimizer(settings: Settings, stacked: Any = None) -> optax.GradientTransformation:
     """Those that take a learning rate share one schedule, and keep their latent weights in [-1, 1]."""
     name, steps = settings.optimizer, settings.steps
-    if name in ("auto_bamsprod", "auto_muon"):  # Runs before version 5 began with the second.
-        return getattr(bo, name)(steps, rate_factor=settings.rate_factor, stacked=stacked)
+    if name == "auto_bamsprod":
+        return bo.auto_bamsprod(steps, rate_factor=settings.rate_factor, stacked=stacked)
     if name == "auto_adam":
         factor = settings.rate_factor
         return adam_for_learned_scales(steps, factor * _LATENT_DISTANCE / steps**0.5, factor * _SCALE_RATE)

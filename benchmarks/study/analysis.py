@@ -27,25 +27,25 @@ class Outcomes:
     def lengths(self, optimizer: str) -> list[int]:
         return sorted(steps for name, steps, variant in self.runs if (name, variant) == (optimizer, PLAIN))
 
-    def scores(self, optimizer: str, steps: int, variant: str = PLAIN) -> np.ndarray:
-        return np.array([run[self.task.score] for run in self.runs[optimizer, steps, variant]])
+    def scores(self, optimizer: str, steps: int, variant: str = PLAIN, key: str | None = None) -> np.ndarray:
+        return np.array([run[key or self.task.score] for run in self.runs[optimizer, steps, variant]])
 
     def settings(self, optimizer: str, steps: int) -> Settings:
         return self.runs[optimizer, steps, PLAIN][0]["settings"]
 
     def gain(self, run: tuple, over: tuple) -> np.ndarray:
         """Positive where `run` is the better. A seed fixes the first weights and the data's order, so runs pair up."""
-        pairs = zip(self.scores(*run), self.scores(*over), strict=False)  # One may have fewer seeds.
+        pairs = zip(self.scores(*run), self.scores(*over), strict=True)
         return self.task.sign * np.array([first - second for first, second in pairs])
 
-    def speed_up(self, steps: int) -> float | None:
-        """Adam's steps over those in which ours first has Adam's mean score, or `None` if none of our runs has it.
+    def speed_up(self, steps: int) -> tuple[float, str]:
+        """Adam's steps over those in which ours first has Adam's mean score, and whether that is only a bound.
 
-        Scores are interpolated against the logarithm of the length. If even our shortest run has it, that counts.
+        Scores are interpolated against the logarithm of the length. Beyond our shortest and longest runs, those count.
         """
         lengths = self.lengths(OURS)
         gains = [self.gain((OURS, length), (ADAM, steps)).mean() for length in lengths]
         if (first := next((index for index, gain in enumerate(gains) if gain >= 0), None)) is None:
-            return None
+            return steps / lengths[-1], "less than "
         around = slice(max(first - 1, 0), first + 1)
-        return steps / float(np.exp(np.interp(0, gains[around], np.log(lengths[around]))))
+        return steps / float(np.exp(np.interp(0, gains[around], np.log(lengths[around])))), "at least " * (first == 0)

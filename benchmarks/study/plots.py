@@ -11,14 +11,14 @@ from benchmarks.study.tables import label
 STYLES = {
     OURS: dict(color="C3", marker="o", linewidth=2.2, zorder=3),
     ADAM: dict(color="C0", marker="s"),
-    "Muon": dict(color="C2", marker="^", linestyle="--"),
+    "Mechanic": dict(color="C2", marker="^", linestyle="--"),
     "Prodigy": dict(color="C4", marker="D", linestyle=":"),
 }
 
 
 def scores(study: list[Outcomes], path: Path) -> None:
-    figure = Figure(figsize=(11, 7), layout="constrained")
-    *panels, spare = figure.subplots(3, 4).flat
+    figure = Figure(figsize=(11, 9), layout="constrained")
+    *panels, spare = figure.subplots(4, 4).flat
     for axes, found in zip(panels, study, strict=True):
         for name, style in STYLES.items():
             if not (steps := found.lengths(name)):
@@ -27,7 +27,7 @@ def scores(study: list[Outcomes], path: Path) -> None:
             axes.errorbar(steps, means, halves, label=label(name), markersize=4, **style)
         axes.set(title=found.name + " (held out)" * found.task.held_out, xscale="log")
         axes.set_ylabel("test loss (lower is better)" if found.task.score == "loss" else "test accuracy, %")
-        axes.set_xticks(ticks := [500, 1000, 2000, 4000], map(str, ticks))
+        axes.set_xticks(ticks := found.lengths(OURS), map(str, ticks))
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.supxlabel("steps; each point is the end of its own runs", fontsize="medium")

@@ -1,30 +1,18 @@
 """Tunes the rivals on validation data, then tests every optimizer. Finished runs are skipped."""
 
-import itertools
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-import jax
 import numpy as np
 
-from benchmarks._machine import describe
+from benchmarks._machine import commit, describe
 from benchmarks.study import training
-from benchmarks.study.rivals import (
-    ADAM,
-    EMBEDDING_LADDERS,
-    FEW_SEEDS,
-    LADDERS,
-    OURS,
-    RIVALS,
-    SEEDS,
-    Settings,
-    leaf_kinds,
-)
+from benchmarks.study.rivals import ADAM, LADDERS, OURS, RIVALS, Settings, first_settings
 from benchmarks.study.tasks import Task
-from benchmarks.study.training import PLAIN, SOFT
+from benchmarks.study.training import PLAIN, SOFT, TEST_SEEDS, Run
 
-EMBEDDING_TRIALS = 9, 4  # at the short budget, and then at the long one
+LONGEST, SHORTEST = 4, 4  # Ours runs for at most so many times Adam's steps, and for at least this part of them.
 
 
 def read(path: Path) -> list[dict]:
@@ -33,95 +21,90 @@ def read(path: Path) -> list[dict]:
     return [json.loads(line) for line in lines if line.endswith("}") and line.count("{") == line.count("}")]
 
 
-def search(merit: Callable[[Settings], float], best: Settings, trials: int, ladders: dict = LADDERS) -> Settings:
-    """Moves one setting at a time along its ladder, while that helps, until `trials` have been run."""
-    tried = [(merit(best), best)]
-    # Later rounds find nothing new once no neighbour is better.
-    for _, name, move in itertools.product(range(trials), ladders, (1, -1)):
-        while len(tried) < trials and 0 <= (rung := ladders[name].index(best[name]) + move) < len(ladders[name]):
-            if any((trial := best | {name: ladders[name][rung]}) == settings for _, settings in tried):
-                break
-            tried.append((merit(trial), trial))
-            if (best := max(tried, key=lambda pair: pair[0])[1]) is not trial:
-                break
-    return best
+def search(merits: Callable[[list[Settings]], list[float]], centre: Settings, rounds: int) -> Settings:
+    """The best settings tried. A round tries each setting one rung up and down, and then makes every move that helped.
+
+    If those moves together are worse than the best trial so far, the next round starts from that trial.
+    """
+    tried = []
+    for _ in range(rounds):
+        rungs = {name: LADDERS[name].index(value) for name, value in centre.items()}
+        moves = [
+            {name: x} for name, i in rungs.items() for x in LADDERS[name][max(i - 1, 0) : i + 2] if x != centre[name]
+        ]
+        own, *others = found = merits(trials := [centre, *(centre | move for move in moves)])
+        earlier = max(tried, key=lambda pair: pair[0], default=(own, centre))
+        tried += zip(found, trials, strict=True)
+        helped = sorted((merit, index) for index, merit in enumerate(others) if merit > own)
+        if max(found) < earlier[0]:
+            centre = earlier[1]
+        else:
+            centre = centre | {name: value for _, index in helped for name, value in moves[index].items()}
+    return max(tried, key=lambda pair: pair[0], default=(0, centre))[1]
 
 
 class Study:
     """The runs on one task. Several processes may append to one file, each for its own tasks."""
 
     def __init__(self, path: Path, name: str, task: Task):
-        self.path, self.name, self.task, self.records, self.compiled = path, name, task, read(path), {}
+        self.path, self.name, self.task, self.records = path, name, task, read(path)
+        self.origin = {"machine": describe(), "commit": commit()}
 
-    def save(self, record: dict) -> dict:
+    def save(self, record: dict) -> None:
         self.records.append(record)
         with self.path.open("a") as file:
             cut = file.tell() and not self.path.read_text().endswith("\n")
             file.write("\n" * cut + json.dumps(record, separators=(",", ":")) + "\n")
         print(record, flush=True)
-        return record
 
-    def merit(self, optimizer: str, steps: int, variant: str, settings: Settings, seed: int) -> float:
-        key = dict(task=self.name, optimizer=optimizer, steps=steps, variant=variant, settings=settings, seed=seed)
-        record = next((record for record in self.records if key.items() <= record.items()), None)
-        if record is None:
-            if {"machine": describe()} not in self.records:
-                self.save({"machine": describe()})
-            run = RIVALS[optimizer], steps, variant, settings, seed, self.compiled
-            record = self.save(key | training.train(self.task, *run))
-        return self.task.sign * record[self.task.score]
+    def merits(self, optimizer: str, steps: int, variant: str, runs: Sequence[Run]) -> list[float]:
+        def key(run: Run) -> dict:
+            return dict(task=self.name, optimizer=optimizer, steps=steps, variant=variant, settings=run[0], seed=run[1])
 
-    def tune(self, optimizer: str, steps: int, start: Settings, trials: int) -> Settings:
-        if not start:
-            return start
-        return search(lambda settings: self.merit(optimizer, steps, PLAIN, settings, 0), start, trials)
+        def record(run: Run) -> dict | None:
+            return next((record for record in self.records if key(run).items() <= record.items()), None)
 
-    def test(self, optimizer: str, steps: int, variant: str, settings: Settings, seeds: int) -> float:
-        return float(np.mean([self.merit(optimizer, steps, variant, settings, seed + 1) for seed in range(seeds)]))
+        missing = [run for run in runs if not record(run)]
+        for run, scores in zip(
+            missing, training.train(self.task, RIVALS[optimizer], steps, variant, missing), strict=True
+        ):
+            if (origin := {"task": self.name} | self.origin) not in self.records:
+                self.save(origin)
+            self.save(key(run) | scores | {"commit": self.origin["commit"]})
+        return [self.task.sign * record(run)[self.task.score] for run in runs]
 
-    def tune_embeddings(self, steps: int, tuned: Settings, earlier: Settings, trials: int) -> Settings:
-        """Adam's settings with a rate for embeddings. The search begins at the shorter budget's real rates, if any."""
-
-        def merit(settings: Settings) -> float:
-            return self.merit(ADAM, steps, PLAIN, settings, 0)
-
-        start = tuned | {name: earlier.get(name, tuned["real_rate"]) for name in ("embedding_rate", "real_rate")}
-        return max(tuned, search(merit, start, trials, EMBEDDING_LADDERS), key=merit)
+    def test(self, optimizer: str, steps: int, variant: str, settings: Settings) -> float:
+        return float(np.mean(self.merits(optimizer, steps, variant, [(settings, seed) for seed in TEST_SEEDS])))
 
     def compare(self, optimizer: str) -> dict[int, tuple[Settings, float]]:
         """By budget, the tuned settings and their result. The long budget's search starts from the short one's end."""
-        found, settings, best = {}, RIVALS[optimizer].start, {}
-        kinds = jax.tree.leaves(leaf_kinds(training.first_params(self.task._replace(pretraining=0), 0)))
-        has_embeddings = "embedding_rate" in kinds
-        for steps, trials, more in zip(self.task.budgets, RIVALS[optimizer].trials, EMBEDDING_TRIALS, strict=False):
-            settings = self.tune(optimizer, steps, settings, trials)
-            best = (
-                self.tune_embeddings(steps, settings, best, more) if optimizer == ADAM and has_embeddings else settings
+        found, best = {}, first_settings(optimizer, self.name, training.fresh_params(self.task))
+        for steps, rounds in zip(self.task.budgets, RIVALS[optimizer].rounds, strict=False):
+            best = search(
+                lambda trials, n=steps: self.merits(optimizer, n, PLAIN, [(x, 0) for x in trials]), best, rounds
             )
-            found[steps] = best, self.test(optimizer, steps, PLAIN, best, RIVALS[optimizer].seeds)
+            found[steps] = best, self.test(optimizer, steps, PLAIN, best)
         return found
 
     def other_lengths(self) -> None:
-        """Runs ours at half of each of Adam's budgets, and at twice the last if that was the only one and too few."""
-        for steps, (_, goal) in self.compare(ADAM).items():
-            self.test(OURS, steps // 2, PLAIN, {}, SEEDS)
-            if len(self.task.budgets) == 1 and self.test(OURS, steps, PLAIN, {}, SEEDS) < goal:
-                self.test(OURS, 2 * steps, PLAIN, {}, SEEDS)
-
-    def soft_start(self, optimizer: str) -> None:
-        short = self.task.budgets[0]
-        self.test(optimizer, short, SOFT, self.compare(optimizer)[short][0], FEW_SEEDS)
+        """Halves or doubles our run's length until Adam's result lies between two of them."""
+        for budget, (_, goal) in self.compare(ADAM).items():
+            steps, is_ahead = budget, self.test(OURS, budget, PLAIN, {}) >= goal
+            while budget // SHORTEST <= (steps := steps // 2 if is_ahead else steps * 2) <= budget * LONGEST:
+                if (self.test(OURS, steps, PLAIN, {}) >= goal) != is_ahead:
+                    break
 
     def run(self, optimizer: str) -> None:
-        if not RIVALS[optimizer].runs_on(self.task):
+        if self.name not in (RIVALS[optimizer].tasks or [self.name]):
             return
-        self.compare(optimizer)
+        settings = self.compare(optimizer)[short := self.task.budgets[0]][0]
         if optimizer == OURS:
             self.other_lengths()
         if optimizer in (OURS, ADAM) and self.task.soft_start:
-            self.soft_start(optimizer)
+            self.test(optimizer, short, SOFT, settings)
 
 
 def run(path: Path, tasks: dict[str, Task], optimizers: Iterable[str] = RIVALS) -> None:
-    for optimizer, (name, task) in itertools.product(optimizers, tasks.items()):
-        Study(path, name, task).run(optimizer)
+    for optimizer in optimizers:
+        for name, task in tasks.items():
+            Study(path, name, task).run(optimizer)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from benchmarks.study.analysis import Outcomes, interval
-from benchmarks.study.rivals import ADAM, ANYTIME, AUTO_MUON, BANDED, GENTLE, LADDERS, LEAN, OURS, RIVALS
+from benchmarks.study.rivals import ADAM, ANYTIME, LADDERS, OURS, RATE_FREE, RIVALS, WRAPPED
 from benchmarks.study.training import PLAIN, SOFT
 
 Table = list[list[str]]
-TUNED = [name for name, rival in RIVALS.items() if rival.start]
-OTHERS = [*TUNED, AUTO_MUON, "schedule-free AdamW", "Prodigy"]
+TUNED = [name for name, rival in RIVALS.items() if rival.tunes]
+OTHERS = [*TUNED, *RATE_FREE]
 
 
 def label(optimizer: str) -> str:
@@ -65,30 +65,34 @@ def margins(study: list[Outcomes]) -> Table:
 
 
 def tally(study: list[Outcomes]) -> Table:
-    def row(rival: str) -> list[str]:
-        cells = [(found, steps) for found in study for steps in found.task.budgets if steps in found.lengths(rival)]
-        means, halves = np.transpose([interval(found.gain((OURS, n), (rival, n))) for found, n in cells])
-        return [label(rival), *(str(held.sum()) for held in (means > halves, abs(means) <= halves, means < -halves))]
+    def cell(rival: str, held_out: bool) -> str:
+        tasks = [found for found in study if found.task.held_out == held_out]
+        cells = [(found, steps) for found in tasks for steps in found.task.budgets if steps in found.lengths(rival)]
+        means, halves = np.reshape([interval(found.gain((OURS, n), (rival, n))) for found, n in cells], (-1, 2)).T
+        counts = (held.sum() for held in (means > halves, abs(means) <= halves, means < -halves))
+        return " / ".join(map(str, counts)) if cells else ""
 
-    return [["Against", "Ahead", "Level", "Behind"], *map(row, OTHERS)]
+    rows = ([label(rival), cell(rival, False), cell(rival, True)] for rival in OTHERS)
+    return [["Ahead / level / behind, against", "Tuning tasks", "Held-out tasks"], *rows]
 
 
 def speed_ups(study: list[Outcomes], milliseconds: dict[str, dict[str, float]]) -> Table:
-    reached = []
+    ratios = {False: [], True: []}
 
     def cells(found: Outcomes, steps: int) -> list[str]:
-        times, factor = milliseconds[found.name], found.speed_up(steps)
-        cost, ratios = times[OURS] / times[ADAM], ["not reached"] * 2
-        if factor:
-            reached.append((factor, factor / cost))
-            is_bound = np.isclose(factor, steps / found.lengths(OURS)[0])
-            ratios = [f"{'at least ' * bool(is_bound)}{ratio:.2f}x" for ratio in reached[-1]]
-        return [ratios[0], f"{times[ADAM]:.2f}", f"{times[OURS]:.2f}", f"{cost:.2f}x", ratios[1]]
+        times, (factor, bound) = milliseconds[found.name], found.speed_up(steps)
+        cost = times[OURS] / times[ADAM]
+        ratios[found.task.held_out].append((factor, factor / cost))
+        timings = f"{times[ADAM]:.2f}", f"{times[OURS]:.2f}", f"{cost:.2f}x"
+        return [f"{bound}{factor:.2f}x", *timings, f"{bound}{factor / cost:.2f}x"]
 
     head = "Speed-up in steps", "Adam's step, ms", "Our step, ms", "Cost of a step", "Speed-up in time"
     table = _table(study, head, cells)
-    in_steps, in_time = (f"{ratio:.2f}x" for ratio in np.exp(np.log(reached).mean(0)))
-    return [*table, [f"Geometric mean of the {len(reached)} reached", "", in_steps, "", "", "", in_time]]
+    groups = {"tuning tasks": ratios[False], "held-out tasks": ratios[True], "all": ratios[False] + ratios[True]}
+    for name, rows in groups.items():
+        in_steps, in_time = (f"**{ratio:.2f}x**" for ratio in np.exp(np.log(rows).mean(0)))
+        table.append([f"**Geometric mean, {name}**", "", in_steps, "", "", "", in_time])
+    return table
 
 
 def anytime(study: list[Outcomes]) -> Table:
@@ -98,10 +102,23 @@ def anytime(study: list[Outcomes]) -> Table:
     return _table(study, ["Score", "Margin over a known length", "Over tuned Adam"], cells, 1)
 
 
-def variants(study: list[Outcomes]) -> Table:
-    names = LEAN, BANDED, GENTLE
-    tasks = [found for found in study if any(map(found.lengths, names))]
-    return _table(tasks, names, lambda found, steps: [_gain(found, (n, steps), (OURS, steps)) for n in names], 1)
+def wrapped(study: list[Outcomes]) -> Table:
+    head = [f"{name}{over}" for name in WRAPPED for over in ("", ", over tuned Adam")]
+
+    def cells(found: Outcomes, steps: int) -> list[str]:
+        return [x for name in WRAPPED for x in (_score(found, name, steps), _gain(found, (name, steps), (ADAM, steps)))]
+
+    return _table(study, head, cells, 1)
+
+
+def kept(study: list[Outcomes]) -> Table:
+    (found,) = (found for found in study if found.name == "adaptation")
+    steps, names = found.task.budgets[0], (OURS, ADAM, *RATE_FREE, *WRAPPED)
+    rows = (
+        [label(name), _score(found, name, steps), _mean(found.scores(name, steps, key="kept"), found.task.score)]
+        for name in names
+    )
+    return [["Optimizer", "Accuracy on the new task", "On the old one"], *rows]
 
 
 def soft_start(study: list[Outcomes]) -> Table:
@@ -116,6 +133,6 @@ def soft_start(study: list[Outcomes]) -> Table:
 def settings(study: list[Outcomes]) -> Table:
     def cell(found: Outcomes, optimizer: str, steps: int) -> str:
         tuned = found.settings(optimizer, steps) if steps in found.lengths(optimizer) else {}
-        return ", ".join(f"{tuned[key]:g}" for key in (*LADDERS, "embedding_rate") if key in tuned)
+        return ", ".join(f"{tuned[key]:g}" for key in LADDERS if key in tuned)
 
     return _table(study, TUNED, lambda found, steps: [cell(found, name, steps) for name in TUNED])

@@ -87,7 +87,9 @@ def _compiled(task: Task, build: Callable, kernels: str) -> tuple[Callable, Call
 
         return one(carry, 0)[0] if len(rows) == 1 else jax.lax.scan(one, carry, jnp.arange(len(rows)))[0]
 
-    return jax.jit(jax.vmap(init, (0, 0, None))), jax.jit(jax.vmap(advance, (0, 0, 0, None, None, None)), donate_argnums=0)
+    return jax.jit(jax.vmap(init, (0, 0, None))), jax.jit(
+        jax.vmap(advance, (0, 0, 0, None, None, None)), donate_argnums=0
+    )
 
 
 @functools.cache

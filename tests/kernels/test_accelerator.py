@@ -99,9 +99,8 @@ def test_no_layer_asks_for_the_highest_precision(platform):
     assert "dot_general" in text and "HIGHEST" not in text
 
 
-@pytest.mark.parametrize("make", [bo.auto_bamsprod, bo.auto_muon])
-def test_a_gpu_orthogonalizes_in_bfloat16_unless_a_precision_is_set(make):
-    params, tx = {"binary_kernel": normal(0, 64, 48)}, make(100)
+def test_a_gpu_orthogonalizes_in_bfloat16_unless_a_precision_is_set():
+    params, tx = {"binary_kernel": normal(0, 64, 48)}, bo.auto_bamsprod(100)
 
     def operand_types(text):
         return set(re.findall(r"dot_general.*x(\w+)>\) ->", text))
@@ -119,9 +118,9 @@ def test_a_gpu_orthogonalizes_in_bfloat16_unless_a_precision_is_set(make):
 
 @pytest.mark.parametrize("rank", [48, 4, 1])
 def test_orthogonalizing_in_bfloat16_is_close_to_float64(rank):
-    grads, tx = {"binary_kernel": normal(0, 64, rank) @ normal(1, rank, 48)}, bo.scale_by_binary_muon(0.0)
+    grads, tx = {"binary_kernel": normal(0, 64, rank) @ normal(1, rank, 48)}, bo.orthogonalize(max_burst=None)
     found = run_as("cuda", lambda g: tx.update(g, tx.init(g), g)[0], grads)["binary_kernel"]
-    expected = reference.orthogonal(np.float64(grads["binary_kernel"])) * 64**0.5 / 2
+    expected = reference.blend(np.float64(grads["binary_kernel"]), 1)
     assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.06
 
 

@@ -27,8 +27,8 @@ PARAMS, GRADS = problem()
 TX = optax.chain(bo.bamsprod(0.3), bo.track_flips())
 both = pytest.mark.parametrize(
     "tx",
-    [TX, *(optax.chain(auto(40), bo.track_flips()) for auto in (bo.auto_bamsprod, bo.auto_muon))],
-    ids=["bamsprod", "auto", "muon"],
+    [TX, optax.chain(bo.auto_bamsprod(40), bo.track_flips())],
+    ids=["bamsprod", "auto"],
 )
 
 
@@ -62,9 +62,7 @@ def test_sharded_by_parameter(tx, kind, spec):
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(("weights", "moments"), [(P(), P("d")), (P(None, "d"), P())])
-@pytest.mark.parametrize(
-    "tx", [TX, bo.auto_bamsprod(), bo.auto_muon(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "muon", "bop2"]
-)
+@pytest.mark.parametrize("tx", [TX, bo.auto_bamsprod(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "bop2"])
 def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, moments, tmp_path):
     mesh, grads = mesh_of(kind), row(GRADS, 0)
     expected = jax.jit(step_with(tx))(PARAMS, tx.init(PARAMS), grads)
@@ -79,7 +77,7 @@ def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, m
     assert_close((result, found), (expected, jax.jit(bo.metrics)(*expected)), 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_bamsprod, bo.auto_muon])
+@pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_bamsprod])
 def test_a_stack_sharded_by_layer(make):
     tx, mesh = make(stacked=1), mesh_of(AxisType.Explicit)
     params, grads = ({"binary_kernel": normal(seed, 8, 4, 6) / 4} for seed in range(2))
@@ -109,7 +107,7 @@ def in_shard_map(tx, spec):
 
 @pytest.mark.parametrize(
     ("tx", "spec"),
-    [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_muon(), P()), (bo.auto_bamsprod(), P())]
+    [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_bamsprod(), P())]
     + [(optax.chain(optax.adam(0.1), bo.project_latent_weights()), P("d"))],
 )
 def test_inside_shard_map(tx, spec):
@@ -117,13 +115,19 @@ def test_inside_shard_map(tx, spec):
 
 
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
-def test_auto_muon_inside_shard_map_takes_each_shard_for_a_kernel(spec):
-    tx, axis = bo.scale_by_binary_muon(), len(spec) - 1
+def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
+    tx, axis = bo.orthogonalize(max_burst=None), len(spec) - 1
     found = in_shard_map(tx, spec)[0][0]["layer"]["binary_kernel"]
     shards = ({"binary_kernel": np.split(t["layer"]["binary_kernel"], 8, axis - 2)} for t in (PARAMS, GRADS))
     assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4)
-    for auto in (bo.auto_muon, bo.auto_bamsprod):
-        assert np.abs(in_shard_map(auto(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
+    assert np.abs(in_shard_map(bo.auto_bamsprod(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
+
+
+@pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
+def test_inside_shard_map_the_finder_samples_the_whole_kernel(spec):
+    tx = bo.find_learning_rate(optax.adam(0.3), 6)
+    split, whole = (result[2]["found_factor"] for result in in_shard_map(tx, spec))
+    assert 0.005 < whole < 1 and 0.6 < split / whole < 1.6
 
 
 @pytest.mark.parametrize("spec", [P(("a", "b"), None), P("a", "b"), P(None, "b")])

@@ -17,15 +17,11 @@ PARAMS, GRADS = problem()
 STEPS = [row(GRADS, index) for index in range(40)]
 
 
-def auto_muon(learning_rate, binary=None):
-    return bo.auto_muon(rate_factor=learning_rate, binary=binary)
-
-
 def auto_bamsprod(learning_rate, binary=None):
     return bo.auto_bamsprod(rate_factor=learning_rate, binary=binary)
 
 
-@pytest.fixture(params=[auto_bamsprod, bo.bamsprod, bo.bop, bo.bop2, auto_muon])
+@pytest.fixture(params=[auto_bamsprod, bo.bamsprod, bo.bop, bo.bop2])
 def factory(request):
     return request.param
 
@@ -45,15 +41,19 @@ def test_chain(tx):
     assert_close(final(optax.chain(optax.clip(0.5), tx), PARAMS, GRADS), final(tx, PARAMS, clipped))
 
 
-def test_partition(tx, expected):
+def kernel_alone(tx):
+    return final(tx, *({"layer": tree["layer"]} for tree in (PARAMS, GRADS)))
+
+
+def test_partition(tx):
     result = final(optax.partition({True: tx, False: optax.sgd(0.1)}, bo.binary_mask), PARAMS, GRADS)
-    assert_close(result, {"bias": PARAMS["bias"] - 0.1 * GRADS["bias"].sum(0), "layer": expected["layer"]})
+    assert_close(result, {"bias": PARAMS["bias"] - 0.1 * GRADS["bias"].sum(0)} | kernel_alone(tx))
 
 
-def test_masked_with_a_mask_of_the_whole_tree(factory, expected):
+def test_masked_with_a_mask_of_the_whole_tree(factory, tx):
     mask = bo.binary_mask(PARAMS)
     result = final(optax.masked(factory(0.3, binary=mask), mask), PARAMS, GRADS)
-    assert_close(result, {"bias": PARAMS["bias"] + GRADS["bias"].sum(0), "layer": expected["layer"]}, 1e-4)
+    assert_close(result, {"bias": PARAMS["bias"] + GRADS["bias"].sum(0)} | kernel_alone(tx), 1e-4)
 
 
 def test_inject_hyperparams(factory, expected):

@@ -15,15 +15,13 @@ ALL = [
     bo.bop(0.1),
     bo.bop2(0.1),
     bo.track_flips(),
-    bo.auto_muon(),
-    bo.scale_by_binary_muon(),
     bo.scale_by_layer_rates(),
     bo.auto_bamsprod(),
     bo.with_band(optax.scale_by_adam(), 0.1),
 ]
 
 
-@pytest.mark.parametrize("tx", ALL)
+@pytest.mark.parametrize("tx", [*ALL, bo.find_learning_rate(optax.sgd(1.0))])
 def test_update_needs_params(tx):
     with pytest.raises(ValueError, match=r"Call `update\(grads, state, params\)`"):
         tx.update(row(GRADS, 0), tx.init(PARAMS))
@@ -104,14 +102,14 @@ def test_a_decay_rounded_to_one_is_refused():
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8])
-@pytest.mark.parametrize("tx", [*ALL[:3], bo.auto_muon(), bo.auto_bamsprod()])
+@pytest.mark.parametrize("tx", [*ALL[:3], bo.auto_bamsprod()])
 def test_half_precision_latent_weights(tx, dtype):
     with pytest.raises(TypeError, match="'a/binary_kernel'.*round away.*param_dtype"):
         tx.init({"a": {"binary_kernel": jnp.ones(3, dtype)}})
 
 
 @pytest.mark.parametrize(
-    "tx", [bo.bamsprod(0.1), bo.bamsprod(0.1, eps=0.0), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon(), bo.auto_bamsprod()]
+    "tx", [bo.bamsprod(0.1), bo.bamsprod(0.1, eps=0.0), bo.bop(0.1), bo.bop2(0.1), bo.auto_bamsprod()]
 )
 @pytest.mark.parametrize("gradient", [0.0, 1.0])
 def test_degenerate_kernels_stay_finite(tx, gradient):
@@ -123,7 +121,7 @@ def test_degenerate_kernels_stay_finite(tx, gradient):
         assert_equal(jax.tree.map(bo.ste_sign, result), jax.tree.map(bo.ste_sign, params))
 
 
-@pytest.mark.parametrize("tx", [bo.bamsprod(0.1), bo.bop(0.1), bo.bop2(0.1), bo.auto_muon(), bo.auto_bamsprod()])
+@pytest.mark.parametrize("tx", [bo.bamsprod(0.1), bo.bop(0.1), bo.bop2(0.1), bo.auto_bamsprod()])
 def test_a_nan_gradient_is_not_hidden(tx):
     assert np.isnan(final(tx, PARAMS, jax.tree.map(lambda g: g * np.nan, GRADS))["layer"]["binary_kernel"]).all()
 

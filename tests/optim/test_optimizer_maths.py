@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import bamsprod_optax as bo
-from benchmarks.counterexamples import PROBLEMS, play
+from benchmarks.counterexamples import MORE_PROBLEMS, PROBLEMS, play
 from tests.helpers import assert_close, assert_equal, final, problem, row, signs, trajectory
 from tests.optim import reference
 
@@ -130,12 +130,10 @@ def test_converges_where_adam_does_not(name, size):
 
 
 @pytest.mark.parametrize("shape", [(64,), (8, 8)], ids=["vector", "kernel"])
-@pytest.mark.parametrize("name", PROBLEMS)
-def test_auto_bamsprod_where_adam_does_not_converge(name, shape):
-    steps = 100_000
-    weights, _, regret = play(bo.auto_bamsprod(steps, rate_factor=8), PROBLEMS[name], shape, steps)
-    assert regret[-1] < regret[steps // 10]
-    if (name, shape) == ("Theorem 2, C = 20", (8, 8)):  # The limit that docs/auto.md states.
-        assert 0 < np.mean(weights > 0) < 0.25
-    else:
-        assert weights.max() < 0
+@pytest.mark.parametrize("name", [*PROBLEMS, *MORE_PROBLEMS])
+def test_auto_bamsprod_converges_where_adam_does_not(name, shape):
+    steps, factor = 100_000, 8 if name == "Reddi et al." else 1  # Its mean gradient is 1% of a small one.
+    weights, _, regret = play(
+        bo.auto_bamsprod(steps, rate_factor=factor), (PROBLEMS | MORE_PROBLEMS)[name], shape, steps
+    )
+    assert weights.max() < 0 and regret[-1] < regret[steps // 10]

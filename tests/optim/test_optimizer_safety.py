@@ -16,7 +16,6 @@ LARGEST = float(np.finfo(np.float32).max)
 EVERY = {
     "bamsprod": bo.bamsprod(0.01),
     "auto_bamsprod": bo.auto_bamsprod(),
-    "auto_muon": bo.auto_muon(),
     "bop": bo.bop(0.01),
     "bop2": bo.bop2(0.01),
 }
@@ -71,10 +70,10 @@ def test_no_finite_gradient_gives_nan(tx):
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
 
 
-def test_auto_muon_forgets_a_spike():
+def test_auto_bamsprod_forgets_a_spike():
     grads = normal(0, 600, 16, 16) - 0.3 * np.sign(normal(2, 16, 16))
     grads[5, 0, 0] = 1e12
-    weights = final(bo.auto_muon(600), kernel(0.02 * normal(1, 16, 16)), kernel(np.float32(grads)))["binary_kernel"]
+    weights = final(bo.auto_bamsprod(600), kernel(0.02 * normal(1, 16, 16)), kernel(np.float32(grads)))["binary_kernel"]
     assert np.mean(np.sign(weights) == np.sign(normal(2, 16, 16))) > 0.95
 
 
@@ -91,7 +90,7 @@ STACK_GRADS["blocks"]["binary_kernel"][:, 1] /= 100
 
 @pytest.mark.parametrize(
     "make",
-    [lambda **o: bo.bamsprod(0.3, **o), lambda **o: bo.auto_muon(100, **o), lambda **o: bo.auto_bamsprod(100, **o)],
+    [lambda **o: bo.bamsprod(0.3, **o), lambda **o: bo.auto_bamsprod(100, **o)],
 )
 def test_stacked_layers_train_and_report_as_separate_ones(make):
     def apart(tree, axis):
@@ -135,7 +134,7 @@ def test_a_state_of_other_stacking_is_refused_and_the_cure_works():
     for call in (lambda: tx.update(STACK, state, STACK), lambda: bo.metrics(STACK, tx.init(STACK))):
         with pytest.raises(ValueError, match="Pass the `stacked=` that made the state"):
             call()
-    cured = optax.tree.set(state, band=optax.tree.get(tx.init(STACK), "band"))
+    cured = bo.migrate_state(state, tx.init(STACK))
     assert_equal(*(jax.jit(tx.update)(STACK, each, STACK)[0] for each in (cured, tx.init(STACK))))
 
 
@@ -150,7 +149,6 @@ def test_a_step_with_no_gradient_changes_no_weight(tx):
     [
         bo.bamsprod(0.1),
         bo.auto_bamsprod(),
-        bo.auto_muon(),
         bo.bop(0.1, 0.1),
         optax.chain(optax.adam(0.1), bo.project_latent_weights()),
     ],

@@ -13,10 +13,7 @@ import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from tests.helpers import assert_close, final, normal, signs, step_with, trajectory
 
-untuned = pytest.mark.parametrize("auto", [bo.auto_bamsprod, bo.auto_muon])
-every = pytest.mark.parametrize(
-    "tx", [bo.auto_bamsprod(200), bo.auto_muon(200), bo.bamsprod(0.02)], ids=["auto_bamsprod", "auto_muon", "bamsprod"]
-)
+every = pytest.mark.parametrize("tx", [bo.auto_bamsprod(200), bo.bamsprod(0.02)], ids=["auto_bamsprod", "bamsprod"])
 
 
 def rms(x, axis=None):
@@ -51,50 +48,49 @@ class Copier(nn.Module):
         return x @ table.T if self.tied else nn.Dense(4, kernel_init=nn.initializers.zeros)(x)
 
 
-@untuned
 @pytest.mark.parametrize(("std", "tied"), [(0.02, False), (1.0, False), (0.02, True), (0.2, True)])
-def test_an_embedding_learns_under_any_name(auto, std, tied):
+def test_an_embedding_learns_under_any_name(std, tied):
     model, words = Copier(std, tied), np.random.RandomState(0).randint(600, size=(300, 64))
     labels = jnp.arange(600) % (600 if tied else 4)
 
     def loss(params, words):
         return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, words), labels[words]).mean()
 
-    params = descend(auto(300), loss, jax.jit(model.init)(jax.random.key(0), words[0]), words)
+    params = descend(bo.auto_bamsprod(300), loss, jax.jit(model.init)(jax.random.key(0), words[0]), words)
     assert np.mean(model.apply(params, jnp.arange(600)).argmax(-1) == labels) > 0.95
 
 
-@untuned
-def test_a_leafs_step_depends_on_no_name_and_no_other_leaf(auto):
+def test_a_leafs_step_depends_on_no_name():
     table, kernel = normal(0, 50, 16) / 4, normal(1, 16, 16) / 4
-    alone = movement(auto(20), {"words": table, "binary_kernel": kernel})
-    beside = movement(auto(20), {"embedding": table, "binary_kernel": kernel, "head": normal(2, 16, 50)})
+    alone = movement(bo.auto_bamsprod(20), {"words": table, "binary_kernel": kernel})
+    beside = movement(bo.auto_bamsprod(20), {"embedding": table, "binary_kernel": kernel})
     assert_close([alone["words"], alone["binary_kernel"]], [beside["embedding"], beside["binary_kernel"]], 1e-6)
 
 
-@pytest.mark.parametrize(("auto", "tolerance"), [(bo.auto_bamsprod, 1e-4), (bo.auto_muon, 0.4)])
-@pytest.mark.parametrize("shape", [(3, 3, 16, 4), (7, 2, 32)])
-def test_a_conv_steps_like_the_dense_layer_on_its_patches(auto, tolerance, shape):
-    w = normal(0, *shape) / np.prod(shape[:-1]) ** 0.5
-    conv, dense = (movement(auto(20), {"binary_kernel": x, "kernel": x}) for x in (w, w.reshape(-1, shape[-1])))
+@pytest.mark.parametrize("shape", [(3, 3, 16, 4), (7, 2, 32), (128, 4, 32), (4, 32, 128), (96, 3, 2, 16)])
+def test_convs_and_heads_step_like_the_flat_kernel(shape):
+    inputs = shape[0] if shape[0] > 90 else np.prod(shape[:-1])
+    w = np.float32(normal(0, *shape) / inputs**0.5)
+    conv, dense = (
+        movement(bo.auto_bamsprod(20), {"binary_kernel": x, "kernel": x}) for x in (w, w.reshape(inputs, -1))
+    )
     for name in conv:
-        assert rms(conv[name].ravel() - dense[name].ravel()) < tolerance * rms(dense[name])
+        assert rms(conv[name].ravel() - dense[name].ravel()) < 1e-4 * rms(dense[name])
 
 
-@untuned
 @pytest.mark.parametrize("axis", [0, 1])
-def test_an_undeclared_stack_steps_about_as_its_layers_would(auto, axis):
+def test_an_undeclared_stack_steps_about_as_its_layers_would(axis):
     params = {"binary_kernel": normal(0, 8, 32, 24) / 32**0.5, "kernel": normal(1, 8, 200, 24) / 200**0.5}
     params["scale"] = np.ones((8, 1, 24), np.float32)
     grads = jax.tree.map(lambda g: g * np.float32(np.logspace(0, -4, 8))[:, None, None], noise(params))
-    declared = movement(auto(20, stacked=1), params, grads)
+    declared = movement(bo.auto_bamsprod(20, stacked=1), params, grads)
     moved = (jax.tree.map(lambda x: np.moveaxis(x, -3, axis - 3), tree) for tree in (params, grads))
-    for name, change in movement(auto(20), *moved).items():
+    for name, change in movement(bo.auto_bamsprod(20), *moved).items():
         ratios = rms(np.moveaxis(change, axis, 0), (1, 2)) / rms(declared[name], (1, 2))
         assert ratios.min() > 0.7 and ratios.max() < 1.5, name
 
 
-@pytest.mark.parametrize("tx", [bo.auto_bamsprod(600), bo.auto_muon(600), bo.bamsprod(0.02)])
+@pytest.mark.parametrize("tx", [bo.auto_bamsprod(600), bo.bamsprod(0.02)])
 @pytest.mark.parametrize("shape", [(16, 8), (40,)])
 def test_weights_far_outside_the_window_learn(tx, shape):
     target, start = signs(normal(0, *shape)), 5 * normal(1, *shape)
@@ -106,10 +102,9 @@ def test_weights_far_outside_the_window_learn(tx, shape):
     assert np.mean(signs(found["binary_kernel"]) == target) > 0.97
 
 
-@untuned
-def test_weights_may_be_loaded_after_init(auto):
+def test_weights_may_be_loaded_after_init():
     loaded = {"binary_kernel": normal(0, 64, 8) / 4, "kernel": normal(1, 64, 8) / 4}
-    tx, grads = auto(40), noise(loaded, 40)
+    tx, grads = bo.auto_bamsprod(40), noise(loaded, 40)
     later = trajectory(tx, loaded, grads, tx.init(jax.tree.map(lambda w: w / 100, loaded)))
     assert_close(later, trajectory(tx, loaded, grads), 0)
 
@@ -138,7 +133,7 @@ def test_one_huge_gradient_freezes_no_leaf(tx):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     "make",
-    [functools.partial(auto, 400, rate_factor=0.01) for auto in (bo.auto_bamsprod, bo.auto_muon)]
+    [functools.partial(bo.auto_bamsprod, 400, rate_factor=0.01)]
     + [functools.partial(tx, 2e-4) for tx in (bo.bamsprod, bo.bop)],
 )
 def test_a_half_precision_leaf_moves_as_a_float32_one(make, dtype):

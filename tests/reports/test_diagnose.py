@@ -143,10 +143,9 @@ def test_one_faulty_layer_in_a_scanned_stack(lift):
     assert kinds(bln.diagnose(model, variables, SAMPLE, None)) == {("constant_sign", "dense[2]")}
 
 
-@pytest.mark.parametrize("auto", [bo.auto_bamsprod, bo.auto_muon])
 @pytest.mark.parametrize("spare", [0, 1])
-def test_a_schedule_that_ended_before_the_run(auto, spare):
-    found = kinds(findings(Model(), auto(len(ROWS) - spare)))
+def test_a_schedule_that_ended_before_the_run(spare):
+    found = kinds(findings(Model(), bo.auto_bamsprod(len(ROWS) - spare)))
     assert (("schedule_ended", "") in found) == bool(spare)
 
 

@@ -18,10 +18,18 @@ def training(records: list[dict[str, Any]], path: Path) -> None:
     """Draws a run's log."""
 
     def series(key: str) -> tuple[list[int], np.ndarray]:
-        return [record["step"] for record in records], np.array([record[key] for record in records], float)
+        return [record["step"] for record in records], np.array([record.get(key) for record in records], float)
 
-    figure = Figure(figsize=(9, 6), layout="constrained")
-    (loss, validation), (flips, last) = figure.subplots(2, 2, sharex=True)
+    has_rate = "rate_factor" in records[-1]
+    figure = Figure(figsize=(9, 8 if has_rate else 6), layout="constrained")
+    rows = [["loss", "validation"], *[["rate", "rate"]] * has_rate, ["flips", "last"]]
+    panels = figure.subplot_mosaic(rows, sharex=True)  # type: ignore[arg-type]
+    loss, validation, flips, last = (panels[name] for name in ("loss", "validation", "flips", "last"))
+    if has_rate:
+        panels["rate"].plot(*series("found_factor"), "k--", label="found")
+        panels["rate"].plot(*series("rate_factor"), "k.-", label="in force")
+        panels["rate"].set(title="Learning rate of the binary kernels, as a factor", ylim=(0, None))
+        panels["rate"].legend(fontsize="small")
     loss.plot(*series("loss"), "k.-")
     score, title = ("rmse", "RMSE") if "validation_rmse" in records[0] else ("accuracy", "accuracy")
     validation.plot(*series(f"validation_{score}"), "k.-")
@@ -34,10 +42,10 @@ def training(records: list[dict[str, Any]], path: Path) -> None:
             last.set(title="Band edges (upper dashed), over its level", xlabel="step", yscale="log")
         else:
             last.plot(*series(f"{layer}/never_flipped"), f"C{index}.-")
-            last.set(title="Share of weights that never flipped", xlabel="step")
+            last.set(title="Fraction of weights that never flipped", xlabel="step")
     loss.set(title="Training loss", yscale="log")
     validation.set(title=f"Validation {title}")
-    flips.set(title="Share of weights flipped in a step", xlabel="step")
+    flips.set(title="Fraction of weights flipped in a step", xlabel="step")
     flips.set_yscale("symlog", linthresh=1e-5)
     flips.set_ylim(bottom=0)
     if layers:

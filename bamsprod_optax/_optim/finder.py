@@ -1,0 +1,139 @@
+"""Finds a learning rate during training, from D-Adaptation's bound. docs/auto.md has the equations."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from bamsprod_optax import _checks
+from bamsprod_optax._optim import layers, masks
+from bamsprod_optax._optim.moments import bounded
+
+SAMPLES = 512  # entries of each layer, from which every sum is estimated
+FIRST_ESTIMATE = 0.012
+BOOST = 5.5  # The bound is a lower one, and a loose one under noise.
+SHORTEST_MEMORY, MEMORY_FRACTION = 200, 0.2  # of the sums: so many steps, or that fraction of the steps so far
+SMALLEST_NORM = 0.25  # of a gradient that counts, over the largest that is remembered
+LEAST_BINARY_RATIO = 0.25  # of the binary kernels' factor to the others'
+
+
+class FindLearningRateState(NamedTuple):
+    """The state of `find_learning_rate`."""
+
+    inner_state: optax.OptState
+    updates_seen: jax.Array
+    estimate: jax.Array  # the factor on the steps of full-precision parameters
+    gain: jax.Array  # the sum of `<gradient, origin - weights>`
+    largest_norm: jax.Array  # of the gradients, fading with the sums' memory
+    step_size: jax.Array  # the mean RMS of each layer's inner steps
+    origin: jax.Array  # the first weights, at `SAMPLES` entries of each layer
+    gradient_sum: jax.Array  # at the same entries
+
+
+def binary_factor(estimate: jax.Array) -> jax.Array:
+    """The binary kernels' factor. While the estimate is low, as for a pretrained model, signs change more sparingly."""
+    return estimate * jnp.maximum(estimate, LEAST_BINARY_RATIO)
+
+
+def _sample_layer(gradient: jax.Array, weights: jax.Array, step: jax.Array) -> layers.Results:
+    """The gradient is scaled, so that sums over the sample estimate sums over the layer."""
+    samples = [layers.sample(x, SAMPLES) for x in (gradient, weights, step)]
+    return (), [bounded(samples[0]) * (layers.size(weights) / SAMPLES), *samples[1:]]
+
+
+def _screened(gradient: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The gradient as the sums count it, and the new largest norm.
+
+    One huge gradient would swamp the sums, so that norm may only double in a step. The first gradient has none before
+    it, so it only sets the limit for the second. A gradient that has all but vanished, as on data that is learnt by
+    heart, still points one way, but is no reason for longer steps.
+    """
+    norm = jnp.abs(gradient).sum()
+    allowed = jnp.where(largest_norm > 0, jnp.minimum(norm, 2 * largest_norm), norm)
+    largest_norm = jnp.where(seen <= 2, allowed, jnp.maximum(allowed, largest_norm))
+    return gradient * jnp.where((seen > 1) & (allowed > SMALLEST_NORM * largest_norm), allowed / norm, 0), largest_norm
+
+
+def _search(state: FindLearningRateState, gradient: jax.Array, weights: jax.Array, step: jax.Array) -> Any:
+    """The state after one more gradient. The arrays have a row of samples for each layer."""
+    seen = jnp.asarray(optax.safe_increment(state.updates_seen))
+    t, origin = seen.astype(float), jnp.where(seen == 1, weights, state.origin.reshape(weights.shape))
+    decay = 1 - 1 / jnp.maximum(SHORTEST_MEMORY, MEMORY_FRACTION * t)
+    gradient, largest_norm = _screened(gradient, decay * state.largest_norm, seen)
+    gain = decay * state.gain + (gradient * (origin - weights)).sum()
+    gradient_sum = decay * state.gradient_sum.reshape(gradient.shape) + gradient
+    step_size = state.step_size + (jnp.sqrt(jnp.square(step).mean(1)) - state.step_size) / t
+    cost = (step_size * jnp.abs(gradient_sum).sum(1)).sum()
+    estimate = jnp.clip(jnp.where(cost > 0, BOOST * gain / cost, 0), state.estimate, 1)
+    vectors = step_size, origin.ravel(), gradient_sum.ravel()
+    return FindLearningRateState(None, seen, estimate, gain, largest_norm, *vectors)
+
+
+def _scale(is_binary: bool, step: jax.Array, factors: jax.Array) -> layers.Results:
+    return [factors[int(is_binary)].astype(step.dtype) * step], ()
+
+
+def find_learning_rate(
+    optimizer: optax.GradientTransformation,
+    search_steps: ArrayLike | None = None,
+    *,
+    binary: masks.Mask = None,
+    stacked: layers.Stacked = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Scales an optimizer's steps by a factor of at most 1, which it finds during training.
+
+    The factor starts near 0, and rises while the gradients keep pointing away from the first weights. That is a
+    warm-up too. So give `optimizer` a constant rate, the highest that could suit, and chain any schedule after this.
+    The bound is that of D-Adaptation (Defazio and Mishchenko, arXiv:2301.07733), estimated from 4 kB a layer.
+
+    Args:
+        optimizer: Any transformation from gradients to steps.
+        search_steps: The factor is fixed after so many updates. End the search where a schedule starts to fall, since
+            the factor would make up for it.
+        binary: Which leaves are binary; see `binary_mask`. A low factor is up to 4 times lower for them.
+        stacked: How many leading axes count layers; see `auto_bamsprod`.
+
+    Examples:
+        >>> tx, params = find_learning_rate(optax.adam(100.0)), jnp.zeros(3)
+        >>> state = tx.init(params)
+        >>> for _ in range(100):
+        ...     updates, state = tx.update(params - 50, state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> print(params.round())
+        [50. 50. 50.]
+    """
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise TypeError(f"`optimizer` is {optimizer!r}, but must be a transformation, such as `optax.adam(0.1)`.")
+    if search_steps is not None:
+        _checks.in_range("search_steps", search_steps, 0)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: optax.Params) -> FindLearningRateState:
+        stacks = layers.of(params, binary, stacked)[1]
+        scalars = jnp.zeros((), jnp.int32), *(jnp.full((), x, float) for x in (FIRST_ESTIMATE, 0, 0))
+        return FindLearningRateState(
+            inner.init(params), *scalars, *(layers.zeros(stacks, n) for n in (1, SAMPLES, SAMPLES))
+        )
+
+    def update(
+        updates: optax.Updates, state: FindLearningRateState, params: optax.Params | None = None, **extra: Any
+    ) -> tuple[optax.Updates, FindLearningRateState]:
+        _checks.needs_params(params, "find_learning_rate")
+        steps, inner_state = inner.update(updates, state.inner_state, params, **extra)
+        (steps, structure), (flags, stacks) = jax.tree.flatten(steps), layers.of(params, binary, stacked)
+        layers.check_length(state.step_size, stacks)
+        samples = layers.map_layers(_sample_layer, stacks, [jax.tree.leaves(updates), jax.tree.leaves(params), steps])[
+            1
+        ]
+        # The step takes the estimate from before it, so no layer's step has to be stored while it waits for the others.
+        factors = jnp.stack([state.estimate, binary_factor(state.estimate)])
+        (steps,), _ = layers.map_layers(_scale, stacks, [steps], (), [factors], list(zip(flags)))
+        found = _search(state, *samples) if samples else state
+        if search_steps is not None:
+            is_over = state.updates_seen.astype(float) >= jnp.asarray(search_steps, float)
+            found = found._replace(estimate=jnp.where(is_over, state.estimate, found.estimate))
+        return jax.tree.unflatten(structure, steps), found._replace(inner_state=inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
