@@ -107,7 +107,7 @@ def with_band(
 
     Args:
         direction: A transformation of gradients that has not yet applied a rate, such as `optax.scale_by_adam()`.
-        learning_rate: The rate that a later transformation applies. It sets how fast the band closes, and scales nothing.
+        learning_rate: The rate that a later transformation applies. It only sets how fast the band closes.
         band_rate: How fast the band closes, or a schedule. 0 leaves it open.
         edges: A function of the closure and the learning rate, such as `band_edges`.
         eps: Added to both roots.

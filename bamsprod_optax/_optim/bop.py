@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from bamsprod_optax import _checks
-from bamsprod_optax._optim import masks
+from bamsprod_optax._optim import layers, masks
 from bamsprod_optax._optim.moments import average, bounded, sharded_alike, unzip, value_at, zero_moments
-from bamsprod_optax._optim.projection import is_outside_window, largest_magnitude
+from bamsprod_optax._optim.projection import is_outside_window
 from bamsprod_optax._optim.rounding import with_dithering
 
 SMALL = 2.0**-23  # next to nothing, but not 0 in half precision
@@ -65,7 +65,8 @@ def _bop_with_adam(
             # Magnitudes are kept, since a scaled, ternary or real kernel reads them. -0 would count as +1.
             target = jnp.where(w == 0, -SMALL, -w).astype(w.dtype)
             target = jnp.where(jnp.where(w >= 0, signal, -signal) > now(threshold, m), target, w)
-            target = jnp.where(is_outside_window(w, m) & (largest_magnitude(g) > 0), jnp.sign(w), target)
+            is_training = layers.over_shards(jax.lax.pmax, jnp.abs(g).max(initial=0)) > 0
+            target = jnp.where(is_outside_window(w, m) & is_training, jnp.sign(w), target)
             return jnp.where(jnp.isnan(signal), signal, target - w), m, v
 
         def adam(g: jax.Array, m: jax.Array, v: jax.Array, _: jax.Array) -> tuple[jax.Array, ...]:

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers, masks
+from bamsprod_optax._optim.layers import SAMPLES
 from bamsprod_optax._optim.moments import bounded
 
-SAMPLES = 512  # entries of each layer, from which every sum is estimated
 FIRST_ESTIMATE = 0.012
 BOOST = 5.5  # The bound is a lower one, and a loose one under noise.
 SHORTEST_MEMORY, MEMORY_FRACTION = 200, 0.2  # of the sums: so many steps, or that fraction of the steps so far
@@ -37,10 +37,9 @@ def binary_factor(estimate: jax.Array) -> jax.Array:
     return estimate * jnp.maximum(estimate, LEAST_BINARY_RATIO)
 
 
-def _sample_layer(gradient: jax.Array, weights: jax.Array, step: jax.Array) -> layers.Results:
+def _sample_layer(gradient: jax.Array, weights: jax.Array) -> layers.Results:
     """The gradient is scaled, so that sums over the sample estimate sums over the layer."""
-    samples = [layers.sample(x, SAMPLES) for x in (gradient, weights, step)]
-    return (), [bounded(samples[0]) * (layers.size(weights) / SAMPLES), *samples[1:]]
+    return (), [bounded(layers.sample(gradient)) * (layers.size(weights) / SAMPLES), layers.sample(weights)]
 
 
 def _screened(gradient: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -56,23 +55,23 @@ def _screened(gradient: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> 
     return gradient * jnp.where((seen > 1) & (allowed > SMALLEST_NORM * largest_norm), allowed / norm, 0), largest_norm
 
 
-def _search(state: FindLearningRateState, gradient: jax.Array, weights: jax.Array, step: jax.Array) -> Any:
+def _search(state: FindLearningRateState, gradient: jax.Array, weights: jax.Array, is_over: jax.Array) -> Any:
     """The state after one more gradient. The arrays have a row of samples for each layer."""
     seen = jnp.asarray(optax.safe_increment(state.updates_seen))
-    t, origin = seen.astype(float), jnp.where(seen == 1, weights, state.origin.reshape(weights.shape))
-    decay = 1 - 1 / jnp.maximum(SHORTEST_MEMORY, MEMORY_FRACTION * t)
+    origin = jnp.where(seen == 1, weights, state.origin.reshape(weights.shape))
+    decay = 1 - 1 / jnp.maximum(SHORTEST_MEMORY, MEMORY_FRACTION * seen.astype(float))
     gradient, largest_norm = _screened(gradient, decay * state.largest_norm, seen)
     gain = decay * state.gain + (gradient * (origin - weights)).sum()
     gradient_sum = decay * state.gradient_sum.reshape(gradient.shape) + gradient
-    step_size = state.step_size + (jnp.sqrt(jnp.square(step).mean(1)) - state.step_size) / t
-    cost = (step_size * jnp.abs(gradient_sum).sum(1)).sum()
-    estimate = jnp.clip(jnp.where(cost > 0, BOOST * gain / cost, 0), state.estimate, 1)
-    vectors = step_size, origin.ravel(), gradient_sum.ravel()
-    return FindLearningRateState(None, seen, estimate, gain, largest_norm, *vectors)
+    cost = (state.step_size * jnp.abs(gradient_sum).sum(1)).sum()
+    estimate = jnp.clip(jnp.where((cost > 0) & ~is_over, BOOST * gain / cost, 0), state.estimate, 1)
+    vectors = state.step_size, origin.ravel(), gradient_sum.ravel()
+    return FindLearningRateState(state.inner_state, seen, estimate, gain, largest_norm, *vectors)
 
 
-def _scale(is_binary: bool, step: jax.Array, factors: jax.Array) -> layers.Results:
-    return [factors[int(is_binary)].astype(step.dtype) * step], ()
+def _scale(is_binary: bool, step: jax.Array, factor: jax.Array, binary: jax.Array) -> layers.Results:
+    rms = jnp.sqrt(jnp.square(layers.sample(step)).mean())
+    return [(binary if is_binary else factor).astype(step.dtype) * step], [rms]
 
 
 def find_learning_rate(
@@ -124,16 +123,18 @@ def find_learning_rate(
         steps, inner_state = inner.update(updates, state.inner_state, params, **extra)
         (steps, structure), (flags, stacks) = jax.tree.flatten(steps), layers.of(params, binary, stacked)
         layers.check_length(state.step_size, stacks)
-        samples = layers.map_layers(_sample_layer, stacks, [jax.tree.leaves(updates), jax.tree.leaves(params), steps])[
-            1
-        ]
-        # The step takes the estimate from before it, so no layer's step has to be stored while it waits for the others.
-        factors = jnp.stack([state.estimate, binary_factor(state.estimate)])
-        (steps,), _ = layers.map_layers(_scale, stacks, [steps], (), [factors], list(zip(flags)))
-        found = _search(state, *samples) if samples else state
-        if search_steps is not None:
-            is_over = state.updates_seen.astype(float) >= jnp.asarray(search_steps, float)
-            found = found._replace(estimate=jnp.where(is_over, state.estimate, found.estimate))
-        return jax.tree.unflatten(structure, steps), found._replace(inner_state=inner_state)
+        samples = layers.map_layers(_sample_layer, stacks, [jax.tree.leaves(updates), jax.tree.leaves(params)])[1]
+        if samples:
+            is_over = state.updates_seen.astype(float) >= jnp.asarray(
+                jnp.inf if search_steps is None else search_steps, float
+            )
+            state = _search(state, samples[0], samples[1], is_over)
+            # The search reads only earlier steps, so that no layer's step is stored while it waits for the others.
+            factors = state.estimate, binary_factor(state.estimate)
+            (steps,), (rms,) = layers.map_layers(_scale, stacks, [steps], (), factors, list(zip(flags)))
+            state = state._replace(
+                step_size=state.step_size + (rms - state.step_size) / state.updates_seen.astype(float)
+            )
+        return jax.tree.unflatten(structure, steps), state._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

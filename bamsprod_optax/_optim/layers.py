@@ -22,6 +22,7 @@ Stacked = int | Callable[[Any], Any] | Any
 Shape = tuple[int, ...]
 Results = tuple[Sequence[jax.Array], Sequence[jax.Array]]  # of a rule: its new arrays, and what it measured
 
+SAMPLES = 512  # entries of a layer, from which a sum over it is estimated
 # XLA's time to compile grows faster than the number of operations, so equal leaves are processed as one array.
 _BATCH_SIZE, _BATCH_LEAVES = 2**20, 25  # The most weights and leaves. A longer concatenation compiles slowly.
 _MANY_LEAVES = 8  # Fewer are not worth the copies.
@@ -114,14 +115,14 @@ def mean(x: jax.Array) -> jax.Array:
     return over_shards(lax.pmean, x.astype(float).sum() / max(x.size, 1))
 
 
-def sample(x: jax.Array, count: int) -> jax.Array:
-    """So many of a layer's entries, evenly spread and always the same. Inside `shard_map`, the shards take turns."""
-    flat = (np.arange(count) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int) if x.size > count else np.arange(count)
+def sample(x: jax.Array) -> jax.Array:
+    """`SAMPLES` of a layer's entries, evenly spread and always the same. Inside `shard_map`, the shards take turns."""
+    flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int) if x.size > SAMPLES else np.arange(SAMPLES)
     x = jnp.atleast_1d(x)
     entries = x.at[np.unravel_index(flat % x.size, x.shape)].get(mode="promise_in_bounds").astype(float)
     if not (axes := _manual_axes(x)):
         return entries
-    return lax.psum(jnp.where(np.arange(count) % lax.axis_size(axes) == lax.axis_index(axes), entries, 0), axes)
+    return lax.psum(jnp.where(np.arange(SAMPLES) % lax.axis_size(axes) == lax.axis_index(axes), entries, 0), axes)
 
 
 def _batches(keys: dict[int, tuple]) -> list[list[int]]:
@@ -144,16 +145,19 @@ def _unstack_by_one_loop(batch: jax.Array) -> list[jax.Array]:
 @functools.partial(jax.jit, static_argnums=(0, 1))  # Equal batches are traced once.
 def _map_batch(rule: Callable, options: tuple, arrays: list, places: jax.Array, vectors: tuple, shared: tuple) -> Any:
     def apply(arrays: list, places: jax.Array, vectors: tuple, shared: tuple) -> Any:
+        # Without the barriers, XLA would compile a separate loop for each batch, and index the vectors in that loop.
+        places = lax.optimization_barrier(places if (is_batch := len(places) > 1) else places[0])
+        entries = lax.optimization_barrier([vector.at[places].get(mode="promise_in_bounds") for vector in vectors])
         mapped = lambda *own: rule(*options, *own, *shared)  # noqa: E731
         for _ in places.shape:
             mapped = jax.vmap(mapped)
-        # Without the barriers, XLA would compile a separate loop for each batch, and index the vectors in that loop.
-        places = lax.optimization_barrier(places)
-        entries = lax.optimization_barrier([vector.at[places].get(mode="promise_in_bounds") for vector in vectors])
-        results, measured = mapped(*map(jnp.stack, arrays), *entries)
+        # A leaf that is alone keeps its shape, or XLA would not update it in place.
+        results, measured = mapped(*(jnp.stack(leaves) if is_batch else leaves[0] for leaves in arrays), *entries)
+        measured = [x.reshape(-1, *x.shape[places.ndim :]) for x in measured]
+        if not is_batch:
+            return [[leaf] for leaf in results], measured
         # The first result is the update. XLA cancels its plain split against the next transformation's `stack`.
-        leaves = [*map(jnp.unstack, results[:1]), *map(_unstack_by_one_loop if len(places) > 1 else list, results[1:])]
-        return leaves, [x.reshape(-1, *x.shape[places.ndim :]) for x in measured]
+        return [*map(jnp.unstack, results[:1]), *map(_unstack_by_one_loop, results[1:])], measured
 
     return sharding.with_auto_axes(apply, arrays, places, vectors, shared, result=lambda x: (x, sharding.replicated(x)))
 
@@ -188,10 +192,11 @@ def map_layers(
     keys = {
         i: (*map(jax.typeof, row), key, stack) for i, (key, stack, *row) in rows if key is not None and np.size(row[0])
     }
+    shared = lax.optimization_barrier(tuple(shared))  # Otherwise XLA repeats their arithmetic in every layer's loops.
     for batch in _batches(keys):
         order.append(np.stack([own_places[index] for index in batch]))
         leaves = [[each[index] for index in batch] for each in arrays]
-        leaves, measured = _map_batch(rule, options[batch[0]], leaves, order[-1], tuple(vectors), tuple(shared))
+        leaves, measured = _map_batch(rule, options[batch[0]], leaves, order[-1], tuple(vectors), shared)
         parts.append(measured)
         for result, new in zip(results, leaves, strict=False):
             for index, leaf in zip(batch, new, strict=True):

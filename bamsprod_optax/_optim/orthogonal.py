@@ -1,5 +1,6 @@
 """Orthogonalization of each matrix's update, by Newton-Schulz steps on its blocks. docs/auto.md has the equations."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -8,10 +9,10 @@ import optax
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers, masks
-from bamsprod_optax._optim.moments import average, bounded, denominator, moment_dtype, value_at
+from bamsprod_optax._optim.moments import average, denominator, moment_dtype, value_at
 
 COEFFICIENTS, STEPS = (3.4445, -4.775, 2.0315), 3  # The coefficients are Muon's (Jordan et al., 2024).
-BURST_DECAY, BURST_SAMPLES, LARGEST_SQUARE = 0.98, 512, 1e8
+BURST_DECAY, LARGEST_SQUARE = 0.98, 1e8
 FADE = 0.25  # the fraction of `max_burst` over which the orthogonal factor fades out
 
 
@@ -22,15 +23,16 @@ class OrthogonalizeState(NamedTuple):
     burst: jax.Array  # a moving average for each layer
 
 
-def _bfloat16_matmul(first: jax.Array, second: jax.Array) -> jax.Array:
-    return jnp.matmul(first.astype(jnp.bfloat16), second.astype(jnp.bfloat16), preferred_element_type=first.dtype)
-
-
-def _matmul(first: jax.Array, second: jax.Array) -> jax.Array:
+def _matmul(first: jax.Array, second: jax.Array, subscripts: str = "ij,jk->ik") -> jax.Array:
     """A product whose operands a GPU rounds to bfloat16, as a TPU does unasked. A precision set in JAX prevails."""
+    product = functools.partial(jnp.einsum, subscripts, preferred_element_type=first.dtype)
     if first.dtype != jnp.float32 or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
-        return first @ second
-    return jax.lax.platform_dependent(first, second, default=jnp.matmul, cuda=_bfloat16_matmul, rocm=_bfloat16_matmul)
+        return product(first, second)
+
+    def rounded(*operands: jax.Array) -> jax.Array:
+        return product(*(operand.astype(jnp.bfloat16) for operand in operands))
+
+    return jax.lax.platform_dependent(first, second, default=product, cuda=rounded, rocm=rounded)
 
 
 def _newton_schulz(gram: jax.Array) -> jax.Array:
@@ -49,10 +51,11 @@ def _newton_schulz(gram: jax.Array) -> jax.Array:
 
 def _blend(block: jax.Array, weight: jax.Array) -> jax.Array:
     """A mix of a wide block and its orthogonal factor, which first gets the block's norm."""
-    gram = _matmul(block, block.T)
+    gram = _matmul(block, block, "ij,kj->ik")
     trace, identity = jnp.trace(gram), jnp.eye(len(gram), dtype=gram.dtype)
     # Near underflow a Gram matrix is no longer positive, and Newton-Schulz steps diverge on it.
-    gram = jnp.where(trace < jnp.finfo(gram.dtype).tiny ** 0.75, identity / len(gram), gram / trace)
+    is_in_range = (trace > jnp.finfo(gram.dtype).tiny ** 0.75) & jnp.isfinite(trace)
+    gram = jnp.where(is_in_range, gram / trace, identity / len(gram))
     p = _newton_schulz(gram)
     return _matmul((1 - weight) * identity + weight * p / denominator((_matmul(p, gram) * p).sum(), 0.0), block)
 
@@ -60,19 +63,19 @@ def _blend(block: jax.Array, weight: jax.Array) -> jax.Array:
 def _orthogonalize_layer(
     block_size: int, update: jax.Array, burst: jax.Array, weight: jax.Array, max_burst: jax.Array
 ) -> layers.Results:
-    squares = jnp.minimum(jnp.square(layers.sample(update, BURST_SAMPLES)), LARGEST_SQUARE)
+    u = update.astype(moment_dtype(update))
+    squares = jnp.minimum(jnp.square(layers.sample(u)), LARGEST_SQUARE)
     burst = average(burst, jnp.where(squares.any(), jnp.square(squares).sum() / squares.sum(), 0), BURST_DECAY)
     weight *= jnp.clip((1 - burst / max_burst) / FADE, 0, 1)
 
     rows, columns = layers.matrix_shape(update.shape)
-    u = bounded(update.astype(moment_dtype(update))).reshape(rows, columns)
-    wide, short = u if rows <= columns else u.T, min(rows, columns)
+    wide, short = u.reshape(rows, columns) if rows <= columns else u.reshape(rows, columns).T, min(rows, columns)
     size = next((size for size in range(block_size, block_size // 4, -1) if short % size == 0), short)
     mixed = jax.vmap(_blend, (0, None))(wide.reshape(short // size, size, -1), weight.astype(u.dtype)).reshape(
         short, -1
     )
     mixed = (mixed if rows <= columns else mixed.T).reshape(update.shape).astype(update.dtype)
-    return [jnp.where(update == 0, update, mixed)], [burst]  # Mixing must not move a weight that has no gradient.
+    return [jnp.where(u == 0, 0, mixed)], [burst]  # Mixing must not move a weight that has no gradient.
 
 
 def orthogonalize(

@@ -21,7 +21,7 @@ class ScaleByLayerRatesState(NamedTuple):
 
 
 def width_factor(weights: jax.Array) -> float:
-    """The blocks' updates are correlated, so their spectral norms add. This keeps the sum from growing with the width."""
+    """The blocks' updates are correlated, so their spectral norms add. This keeps the sum the same at any width."""
     return min(FULL_RATE_WIDTH / min(layers.matrix_shape(weights.shape)), 1) ** 0.5
 
 

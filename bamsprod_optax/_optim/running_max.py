@@ -13,7 +13,7 @@ from bamsprod_optax._optim import layers
 from bamsprod_optax._optim.moments import EPS, average, bounded, clip, denominator, moment_dtype, value_at, zero_moments
 
 SMALLEST_SPIKE = 100.0  # a squared gradient, over the second moment
-ROUNDING_ERROR = 32  # in machine epsilons of a typical leaf's largest gradient
+ROUNDING_ERROR = 64  # in machine epsilons of a typical leaf's largest gradient
 
 
 class ScaleByRunningMaxState(NamedTuple):
@@ -41,8 +41,12 @@ class _Shared(NamedTuple):
 
 
 def _largest(gradient: jax.Array, nu_max: jax.Array) -> layers.Results:
-    largest = jnp.abs(gradient).max(), nu_max.max()
-    return (), [layers.over_shards(lax.pmax, lax.stop_gradient(x).astype(float)) for x in largest]
+    # The zeros give both terms the same type, where a `shard_map` splits only one of the two arrays.
+    terms = [lax.stop_gradient(x).astype(float) for x in (jnp.abs(gradient), nu_max)]
+    terms = [x + jnp.zeros_like(other) for x, other in zip(terms, terms[::-1], strict=True)]
+    # One pass for both, which a CPU takes three times as fast as two of `jnp.max`.
+    largest = lax.reduce(terms, [jnp.zeros((), float)] * 2, lambda a, b: list(map(lax.max, a, b)), range(nu_max.ndim))
+    return (), list(layers.over_shards(lax.pmax, jnp.stack(largest)))
 
 
 def _spike_factors(new: jax.Array, peak: jax.Array, state: ScaleByRunningMaxState, b2: ArrayLike) -> list[jax.Array]:

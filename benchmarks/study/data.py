@@ -43,7 +43,7 @@ def _verses() -> list[list[bytes]]:
 
 
 def verses_by_book(encode: Callable[[list[bytes]], np.ndarray]) -> Splits:
-    """Each verse, labelled by its book. `encode` gets the shuffled texts, of which the first 8,000 are not trained on."""
+    """Each verse, labelled by its book. `encode` gets the shuffled texts, and the first 8,000 are not trained on."""
     verses = _verses()
     references, texts = zip(*(verses[i] for i in np.random.RandomState(0).permutation(len(verses))), strict=True)
     inputs, labels = encode(texts), np.unique([re.match(rb"\d?\D+", x)[0] for x in references], return_inverse=True)[1]

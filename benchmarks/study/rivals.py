@@ -41,7 +41,7 @@ _ADAM_STARTS = {
 }
 # The usual rates for fine-tuning are lower.
 _ADAM_STARTS |= dict.fromkeys(("adaptation", "BERT"), dict(rate=0.00125, real_rate=0.0025, embedding_rate=0.0025))
-HIGHEST_RATE = 0.04  # of the optimizers that the finder wraps
+HIGHEST_RATE = 0.02  # of the optimizers that the finder wraps
 
 
 def cosine(peak: float, warm_up: float, steps: int) -> optax.Schedule:
