@@ -20,7 +20,9 @@ class Outcomes:
 
     def __init__(self, records: list[dict], name: str, task: Task):
         self.name, self.task, self.runs = name, task, defaultdict(list)
-        for run in sorted((run for run in records if run.get("task") == name and run["seed"]), key=lambda r: r["seed"]):
+        for run in sorted(
+            (run for run in records if run.get("task") == name and run.get("seed")), key=lambda r: r["seed"]
+        ):
             self.runs[run["optimizer"], run["steps"], run["variant"]].append(run)
         self.runs = dict(self.runs)
 
