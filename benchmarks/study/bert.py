@@ -1,6 +1,7 @@
-"""BERT-Tiny (Turc et al., arXiv:1908.08962) with its published weights, made ternary, to classify verses."""
+"""BERT-Tiny (Turc et al., arXiv:1908.08962) with its published weights, quantized, on verses."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -10,11 +11,12 @@ from safetensors.numpy import load_file
 from tokenizers import BertWordPieceTokenizer
 
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax import ternary
+from bamsprod_optax import scaled_sign, ternary
 from benchmarks.study import data
 from benchmarks.study.models import BOOKS, CONTEXT
 
 NAME, WIDTH, HEADS, DEPTH = "google/bert_uncased_L-2_H-128_A-2", 128, 2, 2
+MASK = 103  # the id of `[MASK]`
 
 
 @functools.cache
@@ -33,28 +35,41 @@ def books() -> data.Splits:
 
 
 @functools.cache
+def masked_words() -> data.Splits:
+    """Each verse with one word piece hidden, and that piece. The hidden one gets the id after the last in use."""
+
+    def masked(tokens: np.ndarray) -> data.Examples:
+        places = np.arange(len(tokens)), np.random.RandomState(0).randint(1, (tokens > 0).sum(1) - 1)
+        (inputs := tokens.copy())[places] = len(_tokens()[1])
+        return inputs, tokens[places]
+
+    return tuple(masked(tokens) for tokens, _ in books())
+
+
+@functools.cache
 def _weights() -> dict[str, np.ndarray]:
-    return load_file(hf_hub_download(NAME, "model.safetensors"))
+    return {name.removeprefix("bert."): x for name, x in load_file(hf_hub_download(NAME, "model.safetensors")).items()}
 
 
-def _linear(name: str) -> nnx.Module:
-    kernel = _weights()[f"bert.{name}.weight"].T
+def _linear(name: str, quantizer: Callable | None = None) -> nnx.Module:
+    kernel = _weights()[f"{name}.weight"].T
     layer = nnx.Linear(*kernel.shape, rngs=nnx.Rngs(0))
-    layer.kernel[...], layer.bias[...] = jax.device_put((kernel, _weights()[f"bert.{name}.bias"]))
-    return bnn.binarize(layer, kernel_quantizer=ternary, input_quantizer=None)
+    layer.kernel[...], layer.bias[...] = jax.device_put((kernel, _weights()[f"{name}.bias"]))
+    return bnn.binarize(layer, kernel_quantizer=quantizer, input_quantizer=None) if quantizer else layer
 
 
 def _norm(name: str) -> nnx.Module:
     layer = nnx.LayerNorm(WIDTH, epsilon=1e-12, rngs=nnx.Rngs(0))
-    layer.scale[...], layer.bias[...] = jax.device_put([_weights()[f"bert.{name}.{x}"] for x in ("weight", "bias")])
+    layer.scale[...], layer.bias[...] = jax.device_put([_weights()[f"{name}.{x}"] for x in ("weight", "bias")])
     return layer
 
 
 class Block(nnx.Module):
-    def __init__(self, name: str):
-        self.qkv = nnx.List([_linear(f"{name}.attention.self.{part}") for part in ("query", "key", "value")])
-        self.out, self.norm1 = _linear(f"{name}.attention.output.dense"), _norm(f"{name}.attention.output.LayerNorm")
-        self.up, self.down = _linear(f"{name}.intermediate.dense"), _linear(f"{name}.output.dense")
+    def __init__(self, name: str, quantizer: Callable):
+        linear = functools.partial(_linear, quantizer=quantizer)
+        self.qkv = nnx.List([linear(f"{name}.attention.self.{part}") for part in ("query", "key", "value")])
+        self.out, self.norm1 = linear(f"{name}.attention.output.dense"), _norm(f"{name}.attention.output.LayerNorm")
+        self.up, self.down = linear(f"{name}.intermediate.dense"), linear(f"{name}.output.dense")
         self.norm2 = _norm(f"{name}.output.LayerNorm")
 
     def __call__(self, x: jax.Array, is_word: jax.Array) -> jax.Array:
@@ -63,20 +78,42 @@ class Block(nnx.Module):
         return self.norm2(x + self.down(jax.nn.gelu(self.up(x), approximate=False)))
 
 
-class Bert(nnx.Module):
-    """Only the head is new. It reads the mean over the words."""
-
-    def __init__(self, rngs: nnx.Rngs):
+class Encoder(nnx.Module):
+    def __init__(self, pieces: np.ndarray, quantizer: Callable):
         words, positions, kinds = (
-            _weights()[f"bert.embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
+            _weights()[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
         )
-        self.words = nnx.Dict(embedding=nnx.Param(jax.device_put(words[_tokens()[1]])))
+        self.words = nnx.Dict(embedding=nnx.Param(jax.device_put(words[pieces])))
         self.positions = nnx.Dict(embedding=nnx.Param(jax.device_put(positions[:CONTEXT] + kinds[0])))
-        self.norm, self.head = _norm("embeddings.LayerNorm"), nnx.Linear(WIDTH, BOOKS, rngs=rngs)
-        self.blocks = nnx.List([Block(f"encoder.layer.{index}") for index in range(DEPTH)])
+        self.norm = _norm("embeddings.LayerNorm")
+        self.blocks = nnx.List([Block(f"encoder.layer.{index}", quantizer) for index in range(DEPTH)])
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         x = self.norm(self.words.embedding[...][tokens] + self.positions.embedding[...])
         for block in self.blocks:
             x = block(x, tokens > 0)
-        return self.head(x.mean(1, where=tokens[..., None] > 0))
+        return x
+
+
+class Classifier(nnx.Module):
+    """Ternary, with a new head that reads the mean over the words."""
+
+    def __init__(self, rngs: nnx.Rngs):
+        self.encoder, self.head = Encoder(_tokens()[1], ternary), nnx.Linear(WIDTH, BOOKS, rngs=rngs)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.head(self.encoder(tokens).mean(1, where=tokens[..., None] > 0))
+
+
+class MaskedWords(nnx.Module):
+    """1-bit, with its own pretrained head, which shares the embedding."""
+
+    def __init__(self, rngs: nnx.Rngs):
+        self.encoder = Encoder(pieces := np.append(_tokens()[1], MASK), scaled_sign)
+        self.dense, self.norm = _linear("cls.predictions.transform.dense"), _norm("cls.predictions.transform.LayerNorm")
+        self.bias = nnx.Param(jax.device_put(_weights()["cls.predictions.bias"][pieces]))
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        table = self.encoder.words.embedding[...]
+        hidden = self.encoder(tokens).sum(1, where=tokens[..., None] == len(table) - 1)
+        return self.norm(jax.nn.gelu(self.dense(hidden), approximate=False)) @ table.T + self.bias[...]

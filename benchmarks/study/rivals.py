@@ -40,7 +40,9 @@ _ADAM_STARTS = {
     "fine-tuning": dict(rate=0.000625, real_rate=0.01, embedding_rate=0.0025),
 }
 # The usual rates for fine-tuning are lower.
-_ADAM_STARTS |= dict.fromkeys(("adaptation", "BERT"), dict(rate=0.00125, real_rate=0.0025, embedding_rate=0.0025))
+_ADAM_STARTS |= dict.fromkeys(
+    ("adaptation", "BERT", "masked words"), dict(rate=0.00125, real_rate=0.0025, embedding_rate=0.0025)
+)
 HIGHEST_RATE = 0.02  # of the optimizers that the finder wraps
 
 

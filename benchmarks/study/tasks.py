@@ -61,7 +61,8 @@ TASKS = {
     "ViT": Task(models.VisionTransformer, fashion, 32, "accuracy"),
     "fine-tuning": Task(_TERNARY_LM, bible, 8, "loss", pretraining=Pretraining(bible, "float"), soft_start=True),
     "adaptation": Task(models.Mixer, shifted, 32, "accuracy", pretraining=Pretraining(fashion, "quantized")),
-    "BERT": Task(bert.Bert, bert.books, 16, "accuracy", held_out=True),
+    "BERT": Task(bert.Classifier, bert.books, 16, "accuracy"),
+    "masked words": Task(bert.MaskedWords, bert.masked_words, 32, "loss", held_out=True),
     "large batch": Task(models.GatedMLP, bible, 64, "loss", held_out=True),
     "LSTM": Task(models.LSTM, fashion, 32, "accuracy", held_out=True),
 }
