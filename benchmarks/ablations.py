@@ -69,6 +69,7 @@ ABLATIONS = {
     "no finder: the factor is 1": (_set(finder, FIRST_ESTIMATE=1.0), "fine-tuning", "ViT", "kept"),
     "the bound is not multiplied": (_set(finder, BOOST=1.0), "1-bit LM", "mixer"),
     "one factor for all layers": (_set(finder, LEAST_BINARY_RATIO=1.0), "fine-tuning"),
+    "sparse samples count in full": (_set(finder, FEWEST_CARRIERS=1), "BERT"),
     "vanishing gradients count": (_set(finder, SMALLEST_NORM=0.0), "kept"),
     "the sums' memory does not grow": (_set(finder, MEMORY_FRACTION=0.0), "wrong signs"),
     "the search never ends": (_set(auto, steps_before_decay=lambda *_: None), "1-bit LM", "kept"),

@@ -15,6 +15,7 @@ from bamsprod_optax._optim.moments import bounded
 FIRST_ESTIMATE = 0.012
 BOOST = 5.5  # The bound is a lower one, and a loose one under noise.
 SHORTEST_MEMORY, MEMORY_FRACTION = 200, 0.2  # of the sums: so many steps, or that fraction of the steps so far
+FEWEST_CARRIERS = 32  # the effective number of entries in a sample that counts in full
 SMALLEST_NORM = 0.25  # of a gradient that counts, over the largest that is remembered
 LEAST_BINARY_RATIO = 0.25  # of the binary kernels' factor to the others'
 
@@ -38,8 +39,16 @@ def binary_factor(estimate: jax.Array) -> jax.Array:
 
 
 def _sample_layer(gradient: jax.Array, weights: jax.Array) -> layers.Results:
-    """The gradient is scaled, so that sums over the sample estimate sums over the layer."""
-    return (), [bounded(layers.sample(gradient)) * (layers.size(weights) / SAMPLES), layers.sample(weights)]
+    """The gradient is scaled, so that sums over the sample estimate sums over the layer.
+
+    A few entries, such as one common word of an embedding, must not speak for thousands. If they carry the sample, it
+    counts for less.
+    """
+    entries, scale = bounded(layers.sample(gradient)), layers.size(weights) / SAMPLES
+    squares = jnp.square(entries).sum()
+    carriers = jnp.where(squares > 0, jnp.square(jnp.abs(entries).sum()) / squares, 0)
+    trust = jnp.minimum(carriers / FEWEST_CARRIERS, 1) ** 2
+    return (), [entries * jnp.maximum(scale * trust, min(scale, 1)), layers.sample(weights)]
 
 
 def _screened(gradient: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:

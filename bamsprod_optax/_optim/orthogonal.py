@@ -23,7 +23,11 @@ class OrthogonalizeState(NamedTuple):
     burst: jax.Array  # a moving average for each layer
 
 
-def _matmul(first: jax.Array, second: jax.Array, subscripts: str = "ij,jk->ik") -> jax.Array:
+# Between Gram matrices. Rounding to bfloat16 gives one of low rank negative eigenvalues, on which the steps diverge.
+_matmul = functools.partial(jnp.matmul, precision="highest")
+
+
+def _large_product(subscripts: str, first: jax.Array, second: jax.Array) -> jax.Array:
     """A product whose operands a GPU rounds to bfloat16, as a TPU does unasked. A precision set in JAX prevails."""
     product = functools.partial(jnp.einsum, subscripts, preferred_element_type=first.dtype)
     if first.dtype != jnp.float32 or jax.config.jax_default_matmul_precision:  # type: ignore[attr-defined]
@@ -51,13 +55,14 @@ def _newton_schulz(gram: jax.Array) -> jax.Array:
 
 def _blend(block: jax.Array, weight: jax.Array) -> jax.Array:
     """A mix of a wide block and its orthogonal factor, which first gets the block's norm."""
-    gram = _matmul(block, block, "ij,kj->ik")
+    gram = _large_product("ij,kj->ik", block, block)
     trace, identity = jnp.trace(gram), jnp.eye(len(gram), dtype=gram.dtype)
     # Near underflow a Gram matrix is no longer positive, and Newton-Schulz steps diverge on it.
     is_in_range = (trace > jnp.finfo(gram.dtype).tiny ** 0.75) & jnp.isfinite(trace)
     gram = jnp.where(is_in_range, gram / trace, identity / len(gram))
     p = _newton_schulz(gram)
-    return _matmul((1 - weight) * identity + weight * p / denominator((_matmul(p, gram) * p).sum(), 0.0), block)
+    mixer = (1 - weight) * identity + weight * p / denominator((_matmul(p, gram) * p).sum(), 0.0)
+    return _large_product("ij,jk->ik", mixer, block)
 
 
 def _orthogonalize_layer(

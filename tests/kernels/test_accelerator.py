@@ -107,7 +107,7 @@ def test_a_gpu_orthogonalizes_in_bfloat16_unless_a_precision_is_set():
 
     arguments = params, jax.eval_shape(tx.init, params), params
     assert [operand_types(lowered(platform, tx.update, *arguments)) for platform in ("cuda", "cpu")] == [
-        {"bf16"},
+        {"bf16", "f32"},
         {"f32"},
     ]
     with jax.default_matmul_precision("float32"):
@@ -122,6 +122,13 @@ def test_orthogonalizing_in_bfloat16_is_close_to_float64(rank):
     found = run_as("cuda", lambda g: tx.update(g, tx.init(g), g)[0], grads)["binary_kernel"]
     expected = reference.blend(np.float64(grads["binary_kernel"]), 1)
     assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.06
+
+
+def test_rounding_to_bfloat16_never_makes_a_low_rank_update_diverge():
+    updates = normal(0, 2000, 3, 1) @ normal(1, 2000, 1, 48) + 1e-3 * normal(2, 2000, 3, 48)
+    tx = bo.orthogonalize(max_burst=None, stacked=1, binary=True)
+    found = run_as("cuda", lambda u: tx.update(u, tx.init(u))[0], updates)
+    assert_close(np.linalg.norm(found, axis=(1, 2)) / np.linalg.norm(updates, axis=(1, 2)), np.ones(2000), 0.2)
 
 
 @pytest.mark.parametrize(("length", "start"), [(601, 0), (7, 3)])

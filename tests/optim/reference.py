@@ -69,69 +69,114 @@ def bop(w, gradients, gamma, threshold, sigma=None, eps=1e-8):
 def orthogonal(u):
     left, values, right = np.linalg.svd(u, full_matrices=False)
     values = values / np.sum(values**8) ** (1 / 8)
-    for _ in range(2):
+    for _ in range(3):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     return left * values @ right
 
 
-def real_rate(w, first_step, kernel_rate, vector_rate):
-    if w.ndim == 1:
-        return vector_rate
-    inputs, active = np.clip(1 / w.var(), min(w.shape), len(w)), np.abs(first_step).mean() ** 2 / np.mean(first_step**2)
-    rate = max(kernel_rate / inputs, 0.02 * w.std()) / active
-    return min(rate, 0.15 * active**0.5, np.clip(w.std(), vector_rate, 0.1))
-
-
-def blend(u, share):
+def blend(u, weight):
     if len(u) > u.shape[1]:
-        return blend(u.T, share).T
-    blocks = np.split(u, next((len(u) // size for size in range(64, 16, -1) if len(u) % size == 0), 1))
+        return blend(u.T, weight).T
+    blocks = np.split(u, next((len(u) // size for size in range(32, 8, -1) if len(u) % size == 0), 1))
     factors = [orthogonal(block) * np.linalg.norm(block) / np.linalg.norm(orthogonal(block)) for block in blocks]
-    return ((1 - share) * u + share * np.concatenate(factors)) * min(64 / len(u), 1) ** 0.5
+    return np.where(u == 0, 0, (1 - weight) * u + weight * np.concatenate(factors))
 
 
-def auto_bamsprod(w, gradients, total, binary, decay):
-    w, log_size, m, v, peak, burst = np.float64(w), 0.0, 0.0, 0.0, 0.0, 0.0
-    size = min(max(np.sqrt(np.mean(w**2)), (w.size / w.shape[-1]) ** -0.5), 1 / 3)
-    rate, box = (
-        (0.14 * size, 3 * size) if binary else (real_rate(w, np.sign(gradients[0]) + decay * w, 3, 0.04), np.inf)
-    )
-    for t, g in enumerate(np.float64(gradients), 1):
-        log_size += 10 / (t + 9) * (np.log(np.mean(g**2)) / 2 - log_size)
-        g, m, v, peak = without_spike(g / np.exp(log_size), m, v, peak, t, 0.99)
-        m, v = 0.8 * m + 0.2 * g, np.float64((0.99 * v + 0.01 * g**2).astype(bfloat16))
-        peak = np.maximum(peak, v)
-        u = (0.8 * m + 0.2 * g) / (1 - 0.8 ** (t + 1)) / (np.sqrt(peak / (1 - 0.99**t)) + 1e-16)
-        if binary:
-            burst = 0.98 * burst + 0.02 * np.mean(u**4) / np.mean(u**2)
-            share = max(total - t + 1, 0) / total if total else 0.5 + 150 / (299 + t)
-            u = blend(u.reshape(-1, w.shape[-1]), share * np.clip((1.4 - burst) / 0.35, 0, 1)).reshape(w.shape)
-        if total:
-            factor = np.clip(min(t / 0.05, (total - t + 1) / 0.6) / total, 0, 1) * min((4000 / total) ** 0.5, 1)
+def rms(x):
+    return np.sqrt(np.mean(np.square(x)))
+
+
+def sample(x):
+    places = (np.arange(512) * 0.6180339887498949 % 1 * x.size).astype(int) if x.size > 512 else np.arange(512) % x.size
+    return x.ravel()[places]
+
+
+def full_precision_rate(w, u):
+    if w.ndim == 1:
+        return max(0.04, 0.04 * rms(w))
+    inputs, active = np.clip(1 / w.var(), min(w.shape), len(w)), np.mean(np.abs(u) > rms(u) / 8)
+    return max(min(2 / inputs / active, 0.17 * active**0.5, np.clip(w.std(), 0.04, 0.1)), 0.04 * rms(w))
+
+
+class Finder:
+    """Called with lists of gradients, weights and steps, it returns the factor for full-precision parameters."""
+
+    def __init__(self, search_steps=np.inf):
+        self.search_steps, self.t, self.f, self.gain, self.total, self.largest, self.sizes = (
+            search_steps,
+            0,
+            0.012,
+            0,
+            0,
+            0,
+            [],
+        )
+
+    def __call__(self, gradients, weights, steps):
+        def counted(g):
+            entries = sample(g)
+            trust = min(np.abs(entries).sum() ** 2 / np.sum(entries**2) / 32, 1) ** 2
+            return entries * max(g.size / 512 * trust, min(g.size / 512, 1))
+
+        self.t += 1
+        g, x, decay = (
+            np.array(list(map(counted, gradients))),
+            np.array(list(map(sample, weights))),
+            1 - 1 / max(200, self.t / 5),
+        )
+        norm = np.abs(g).sum()
+        if self.t == 1:
+            self.origin, self.largest = x, norm
         else:
-            factor = min(t / 50, 1) * (1 + (t - 1) / 300) ** -0.5
-        w = np.clip(w - factor * rate * (u + decay * w), np.minimum(w, -box), np.maximum(w, box))
-        yield w
+            allowed = min(norm, 2 * decay * self.largest)
+            self.largest = allowed if self.t == 2 else max(allowed, decay * self.largest)
+            g *= allowed / norm * (allowed > self.largest / 4)
+            self.gain, self.total = decay * self.gain + np.sum(g * (self.origin - x)), decay * self.total + g
+            if self.t - 1 < self.search_steps:
+                self.f = np.clip(5.5 * self.gain / (np.mean(self.sizes, 0) @ np.abs(self.total).sum(1)), self.f, 1)
+        self.sizes.append([rms(sample(step)) for step in steps])
+        return self.f
 
 
-def auto_muon(w, gradients, total, *, matrix=None, rate=None):
-    """A binary kernel that is cut into `matrix`, or a real leaf at `rate`."""
-    m = v = 0.0
-    size = matrix and min(max(np.sqrt(np.mean(w**2)), matrix[0] ** -0.5), 1 / 3)
-    for t, g in enumerate(np.float64(gradients), 1):
+class Layer:
+    """Called with a gradient, the weights, the step and the mixing weight, it returns the longest step."""
+
+    def __init__(self, w, is_binary, decay):
+        self.m = self.v = self.peak = self.burst = self.rate = 0.0
+        self.decay, self.bound, rows = decay, np.inf, w.size // w.shape[-1]
+        if is_binary:
+            size = min(max(rms(w), rows**-0.5), 1 / 3)
+            self.rate, self.bound = 0.18 * size * min(64 / min(rows, w.shape[-1]), 1) ** 0.5, 2 * size
+
+    def __call__(self, g, w, t, weight):
+        g, m, v, peak = without_spike(g, self.m, self.v, self.peak, t, 0.99)
+        self.m, self.v = 0.8 * m + 0.2 * g, np.float64((0.99 * v + 0.01 * g**2).astype(bfloat16))
+        self.peak = np.float64(np.clip(peak, self.v, 3 * self.v).astype(bfloat16))
+        u = (0.8 * self.m + 0.2 * g) / (1 - 0.8 ** (t + 1)) / (np.sqrt(self.peak / (1 - 0.99**t)) + 1e-16)
+        if w.ndim > 1:
+            self.burst = 0.98 * self.burst + 0.02 * np.sum(sample(u) ** 4) / np.sum(sample(u) ** 2)
+            u = blend(u.reshape(-1, w.shape[-1]), weight * np.clip((1.4 - self.burst) / 0.35, 0, 1)).reshape(w.shape)
+        u = u + self.decay * w
+        self.rate = self.rate or full_precision_rate(w, u)
+        return self.rate * u
+
+
+def auto_bamsprod(weights, gradients, total, flags, decay):
+    """`weights`, `gradients` and `flags` have an entry for each leaf. No gradient may be as small as rounding error."""
+    weights, finder = list(map(np.float64, weights)), Finder(0.4 * total if total else np.inf)
+    layers = [Layer(w, flag, decay) for w, flag in zip(weights, flags, strict=True)]
+    for t, grads in enumerate(zip(*map(np.float64, gradients), strict=True), 1):
         if total:
-            share = np.clip(min(t / (0.05 * total), (total - t + 1) / (0.95 * total)), 0, 1) * min(
-                (4000 / total) ** 0.5, 1
+            left = max(total - t + 1, 0) / total
+            mixing, shape = left, min(left / 0.6, 1) ** 1.35 * min((4000 / total) ** 0.5, 1)
+        else:
+            mixing, shape = 0.5 + 150 / (299 + t), (1 + (t - 1) / 300) ** -0.5
+        steps = [layer(g, w, t, mixing) for layer, g, w in zip(layers, grads, weights, strict=True)]
+        f = finder(grads, weights, steps)
+        weights = [
+            np.clip(
+                w - shape * f * (max(f, 0.25) if flag else 1) * step, np.minimum(w, -x.bound), np.maximum(w, x.bound)
             )
-        else:
-            share = min(t / 50, 1) * (1 + (t - 1) / 100) ** -0.3
-        if matrix:
-            m = 0.75 * m + 0.25 * g
-            u = (0.75 * m + 0.25 * g).reshape(matrix)
-            u = u / np.linalg.norm(u, axis=1, keepdims=True) if w.ndim > 2 else u
-            step = orthogonal(u).reshape(w.shape) * np.sqrt(max(matrix)) / 2
-            w = np.clip(w - share * size / 8 * step, np.minimum(w, -3 * size), np.maximum(w, 3 * size))
-        else:
-            m, v = 0.9 * m + 0.1 * g, v + t**-0.8 * (g**2 - v)
-            w = w - share * rate * np.clip(m / (1 - 0.9**t) / np.sqrt(v), -1, 1)
-        yield w
+            for w, step, flag, x in zip(weights, steps, flags, layers, strict=True)
+        ]
+        yield weights

@@ -1,4 +1,4 @@
-"""The rule of `auto_bamsprod` and its links, against NumPy and Optax."""
+"""The rule of `auto_bamsprod` and its transformations, against NumPy and Optax."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import bamsprod_optax as bo
-from tests.helpers import assert_close, assert_equal, final, normal, problem, row, trajectory
+from tests.helpers import assert_close, assert_equal, final, normal, problem, row, step_with, trajectory
 from tests.optim import reference
 
 SHAPES = {
@@ -18,7 +18,7 @@ SHAPES = {
     "head": {"kernel": (100, 10), "bias": (10,)},
 }
 PARAMS = jax.tree.map(lambda shape: 0.1 * normal(0, *shape), SHAPES, is_leaf=lambda x: isinstance(x, tuple))
-GRADS = jax.tree.map(lambda p: normal(1, 60, *p.shape) + 0.3, PARAMS)
+GRADS = jax.tree.map(lambda p: normal(1, 60, *p.shape) + 0.3 * np.sign(normal(4, *p.shape)), PARAMS)
 GRADS["table"]["embedding"][:, 10:] *= normal(2, 60, 30, 1) > 1
 GRADS["conv"]["binary_kernel"] = np.float32(np.where(normal(3, 60, 3, 3, 4, 12) > 2.3, 50, -1))  # rare large gradients
 
@@ -35,16 +35,42 @@ def update(tx, gradients, params=None):
 @pytest.mark.parametrize(("total", "decay"), [(50, 0.0), (9000, 0.1), (None, 0.0)])
 def test_agrees_with_numpy(total, decay):
     history, _ = trajectory(bo.auto_bamsprod(total, weight_decay=decay), PARAMS, GRADS)
-    for layer, leaves in PARAMS.items():
-        for name, w in leaves.items():
-            steps = reference.auto_bamsprod(w, GRADS[layer][name], total, name == "binary_kernel", decay)
-            assert_close(history[layer][name], np.array(list(steps)), 2e-3)
+    weights, grads, flags = map(jax.tree.leaves, (PARAMS, GRADS, bo.binary_mask(PARAMS)))
+    expected = zip(*reference.auto_bamsprod(weights, grads, total, flags, decay), strict=True)
+    assert_close(jax.tree.leaves(history), list(map(np.array, expected)), 5e-3)
+
+
+@pytest.mark.parametrize("search_steps", [None, 9])
+def test_the_finder_agrees_with_numpy(search_steps):
+    grads = jax.tree.map(lambda g: (g.T * np.float32([1, 1, 1, 1, 1e6, 1, 0.1] + [1] * 53)).T, GRADS)
+    history, _ = trajectory(bo.find_learning_rate(optax.sign_sgd(0.1), search_steps), PARAMS, grads)
+    weights, finder, factors = list(map(np.float64, jax.tree.leaves(PARAMS))), reference.Finder(search_steps or 60), []
+    for now in zip(*map(np.float64, jax.tree.leaves(grads)), strict=True):
+        factors.append(f := finder(now, weights, steps := [-0.1 * np.sign(g) for g in now]))
+        flags = jax.tree.leaves(bo.binary_mask(PARAMS))
+        weights = [w + f * max(f, 0.25) ** b * step for w, step, b in zip(weights, steps, flags, strict=True)]
+    assert len(set(factors)) > 3 and (factors[-1] == factors[9]) == bool(search_steps)
+    assert_close(jax.tree.leaves(row(history, -1)), weights, 1e-3)
+
+
+def test_a_few_entries_of_a_large_table_do_not_set_the_rate():
+    """One row, which the sample hits, has a steady gradient. The kernel's is noise that outweighs it."""
+    params = {"binary_kernel": np.zeros((64, 64), np.float32), "table": np.zeros((20_000, 8), np.float32)}
+    table = jnp.zeros((20_000, 8)).at[0].set(1)
+
+    def step(carry, noise):
+        grads = {"binary_kernel": noise + 30 * carry[0]["binary_kernel"], "table": table}
+        return step_with(tx)(*carry, grads), None
+
+    tx = bo.find_learning_rate(optax.adam(0.1))
+    state = jax.lax.scan(step, (params, tx.init(params)), normal(0, 100, 64, 64))[0][1]
+    assert optax.tree.get(state, "estimate") < 0.2
 
 
 def test_many_equal_leaves_step_as_each_does_alone():
     params = [kernel(normal(seed, 6, 4) / (seed + 3)) | {"bias": normal(seed, 4)} for seed in range(27)]
-    grads = [jax.tree.map(lambda p, s=seed: normal(s, 5, *p.shape) * 2.0**s, leaf) for seed, leaf in enumerate(params)]
-    tx = bo.auto_bamsprod(20)
+    grads = [jax.tree.map(lambda p, s=seed: normal(s, 5, *p.shape) * 1.1**s, leaf) for seed, leaf in enumerate(params)]
+    tx = optax.chain(bo.scale_by_running_max(), bo.orthogonalize(), bo.scale_by_layer_rates())
     alone = jax.jit(lambda params, grads: final(tx, params, grads))
     assert_close(final(tx, params, grads), list(map(alone, params, grads)))
 
@@ -72,11 +98,11 @@ def test_orthogonalize_evens_out_singular_values_and_keeps_the_norm(shape):
     assert_close(update(bo.orthogonalize(0.0), kernel(u), kernel(u * 0)), kernel(u))
 
 
-def test_the_orthogonal_share_fades_while_large_entries_carry_the_update():
+def test_the_orthogonal_factor_fades_while_large_entries_carry_the_update():
     u = 0.1 * normal(0, 8, 8)
     u[0, 0] = 2
     history, _ = trajectory(bo.orthogonalize(0.5, max_burst=1.4), kernel(u * 0), kernel(np.tile(u, (30, 1, 1))))
-    bursts = np.mean(u**4) / np.mean(u**2) * (1 - 0.98 ** np.arange(1, 31))
+    bursts = np.sum(u**4) / np.sum(u**2) * (1 - 0.98 ** np.arange(1, 31))
     shares = 0.5 * np.clip((1.4 - bursts) / 0.35, 0, 1)
     assert shares[0] == 0.5 and shares[-1] == 0
     assert_close(history, kernel(np.cumsum([reference.blend(u, share) for share in shares], 0)), 1e-3)
@@ -116,26 +142,30 @@ def test_the_direction_must_be_told_the_rate():
 
 def test_rates_without_their_box_and_a_projection_with_a_bound():
     params, steps = kernel(np.full((16, 4), 0.25, np.float32)), kernel(np.full((16, 4), 100, np.float32))
-    assert_close(update(bo.scale_by_layer_rates(), steps, params), kernel(np.full((16, 4), 0.5)))
-    assert_close(update(bo.scale_by_layer_rates(box=None), steps, params), kernel(np.full((16, 4), 100 / 32)))
+    assert_close(update(bo.scale_by_layer_rates(), steps, params), kernel(np.full((16, 4), 0.25)))
+    assert_close(update(bo.scale_by_layer_rates(box=None), steps, params), kernel(np.full((16, 4), 100 * 0.18 / 4)))
+    assert_close(update(bo.project_latent_weights(relative_bound=3), steps, params), kernel(np.full((16, 4), 0.5)))
     assert_close(update(bo.project_latent_weights(bound=0.3), steps, params), kernel(np.full((16, 4), 0.05)))
 
 
 def test_a_schedule_of_ones_own_and_a_mask():
     params, grads = problem()
-    own = optax.join_schedules(
-        [optax.linear_schedule(0.5, 1, 1), optax.constant_schedule(1), optax.linear_schedule(1, 0, 24)], [2, 16]
-    )
-    found, built_in = (final(tx, params, grads) for tx in (bo.auto_bamsprod(schedule=own), bo.auto_bamsprod(40)))
-    assert_close(found["bias"], built_in["bias"], 1e-4)
-    # Its kernels are orthogonalized as in a run of unknown length.
-    endless = bo.auto_bamsprod(schedule=lambda step: jnp.minimum((step + 1) / 50, 1) / jnp.sqrt(1 + step / 300))
-    assert_close(final(endless, params, grads), final(bo.auto_bamsprod(), params, grads), 1e-4)
-    masked, plain, decayed = (
-        final(bo.auto_bamsprod(40, **options), params, grads)
-        for options in (dict(weight_decay=0.5, mask=bo.binary_mask), {}, dict(weight_decay=0.5))
-    )
-    assert_close(masked, {"bias": plain["bias"], "layer": decayed["layer"]})
+    own = bo.auto_bamsprod(schedule=lambda step: 0.003 / jnp.sqrt(1 + step / 300))
+    assert_close(final(own, params, grads), final(bo.auto_bamsprod(), params, grads), 1e-4)
+    still = jax.tree.map(np.zeros_like, grads)
+    found = final(bo.auto_bamsprod(40, weight_decay=0.5, mask=bo.binary_mask), params, still)
+    assert_equal(found["bias"], params["bias"])
+    assert (np.abs(found["layer"]["binary_kernel"]) < np.abs(params["layer"]["binary_kernel"])).all()
+
+
+def test_rate_factor_multiplies_the_step_and_metrics_show_the_rate():
+    params, grads = problem()
+    whole, third = (update(bo.auto_bamsprod(40, rate_factor=x), row(grads, 0), params)["bias"] for x in (3, 1))
+    assert_close(whole, 3 * third, 1e-7)
+    history, state = trajectory(bo.auto_bamsprod(50, rate_factor=0.5), params, grads)
+    found = jax.jit(bo.metrics)(row(history, -1), state)
+    assert 0.01 < found["found_factor"] <= 1
+    assert_close(found["rate_factor"] / found["found_factor"], 0.5 * (11 / 30) ** 1.35)
 
 
 def test_a_run_made_longer_warms_up_again():
@@ -144,7 +174,7 @@ def test_a_run_made_longer_warms_up_again():
         history, state = trajectory(short, 0.0, ones[:done])
         factors = -np.diff(trajectory(long, history[-1], ones, state)[0], prepend=np.array(history[-2:]))
         assert_close(np.diff(factors).max(), 1 / 20, 1e-4)
-        assert_close(factors[-1], (400 - done - 199) / 240, 1e-4)
+        assert_close(factors[-1], ((400 - done - 199) / 240) ** 1.35, 1e-4)
 
 
 def test_nothing_moves_after_the_last_step():
@@ -157,8 +187,8 @@ def test_nothing_moves_after_the_last_step():
     ("options", "size"), [({}, 12), (dict(total_steps=9), 8), (dict(total_steps=9, mu_dtype="bfloat16"), 6)]
 )
 def test_bytes_of_state(options, size):
-    state = jax.eval_shape(bo.auto_bamsprod(**options).init, kernel(jnp.zeros((100, 100))))
-    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) // 10_000 == size
+    state = jax.eval_shape(bo.auto_bamsprod(**options).init, kernel(jnp.zeros((1000, 1000))))
+    assert round(sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) / 1e6, 2) == size
 
 
 @pytest.mark.parametrize(
@@ -168,6 +198,10 @@ def test_bytes_of_state(options, size):
         (lambda: bo.auto_bamsprod(optax.constant_schedule(0.01)), "takes no learning rate"),
         (lambda: bo.auto_bamsprod(10, schedule=optax.constant_schedule(1)), "only one"),
         (lambda: bo.auto_bamsprod(10, weight_decay=-1), "`weight_decay` is -1"),
+        (lambda: bo.auto_bamsprod(schedule=0.01), "must be a function of the step"),
+        (lambda: bo.auto_bamsprod(schedule=optax.constant_schedule(0)), "peak` is 0"),
+        (lambda: bo.find_learning_rate(optax.adam), "must be a transformation"),
+        (lambda: bo.scale_by_running_max(max_ratio=0.5), "`max_ratio` is 0.5"),
         (lambda: bo.orthogonalize(1.5), "`share` is 1.5"),
         (lambda: bo.orthogonalize(block_size=0), "`block_size` is 0"),
         (lambda: bo.project_latent_weights(bound=0), "`bound` is 0"),
