@@ -64,7 +64,7 @@ _Key = tuple[str, ...]
 # What a state keeps for each layer, which starts afresh if `stacked=` has changed.
 _PER_LAYER = {"binary", "level", "error", "closure", "lower", "upper", "burst", "rate", "size"}
 _PER_LAYER |= {"step_size", "origin", "gradient_sum"}
-_ADDED = {*FindLearningRateState._fields, "size", "burst", "factor", "ended", "step", "mu_correction", "nu_correction"}
+_ADDED = {*FindLearningRateState._fields, "size", "burst", "ended"}
 _CURE = "Pass the optimizer's state alone, and `init` of the same chain on the same parameters."
 
 
@@ -95,15 +95,16 @@ def _filled(like: Any, stored: dict[_Key, list]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
-def _add_maximum(stored: dict[_Key, list], prefix: _Key) -> None:
-    """Gives `auto_muon`'s moments the fields of `scale_by_running_max`."""
+def _complete_muon(stored: dict[_Key, list], prefix: _Key) -> None:
+    """Gives the state of `auto_muon` the fields that it lacks."""
     for key in [key for key in stored if key[: len(prefix) + 1] == (*prefix, "nu")]:
         mu, nu, nu_max = ((*prefix, field, *key[len(prefix) + 1 :]) for field in ("mu", "nu", "nu_max"))
         # A binary matrix had none. Under noise, its momentum of 0.75 had a seventh of the gradient's mean square.
         stored[nu] = [v if v.any() else v + 7 * np.mean(m * m) for m, v in zip(stored[mu], stored[nu], strict=True)]
         stored[nu_max] = list(stored[nu])
     (step,) = stored[*prefix, "step"]
-    stored[*prefix, "step"].append(step)
+    stored[*prefix, "step"].append(step)  # for `orthogonalize`
+    stored[*prefix, "factor"].append(np.float32(1))  # Its schedule kept none, and 0 would start a warm-up.
     for field in ("mu_correction", "nu_correction"):
         stored[*prefix, field].append(np.float32(step > 0))
 
@@ -167,7 +168,7 @@ def migrate_state(
         elif field == "binary" and (*names, "estimate") in wanted:
             earlier[*names,] = None
             del arrays[*names, field]
-            _add_maximum(arrays, tuple(names))
+            _complete_muon(arrays, tuple(names))
     state = _filled(like, arrays)
     if unused := [key for key, values in arrays.items() if values]:
         raise ValueError(f"The stored state holds {'/'.join(unused[0])!r}, which this optimizer lacks. {_CURE}")

@@ -142,5 +142,5 @@ if __name__ == "__main__":
     jax.jit(lambda x: x + 1)(0)  # The first compilation also starts the compiler.
     cases = {} if args.no_study else {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}}
     cases |= {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
-    cases["500 leaves"] = functools.partial(compile_seconds, 500)
-    record(args.results, describe(), cases | {"mlp": functools.partial(training_step, "mlp")})
+    cases |= {"mlp": functools.partial(training_step, "mlp"), "500 leaves": functools.partial(compile_seconds, 500)}
+    record(args.results, describe(), cases)

@@ -110,7 +110,7 @@ def orthogonalize(
     Examples:
         >>> updates, tx = jnp.diag(jnp.array([10.0, 1.0])), orthogonalize(max_burst=None)
         >>> [f"{x:.1f}" for x in jnp.diag(tx.update(updates, tx.init(updates))[0])]
-        ['8.4', '5.4']
+        ['7.2', '7.0']
     """
     _checks.in_range("share", share, 0, 1, closed_high=True)
     if max_burst is not None:

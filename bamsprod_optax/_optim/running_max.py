@@ -154,7 +154,9 @@ def scale_by_running_max(
         whole: list[layers.Shape] = [()] * len(gradients)
         largest, peak = layers.map_layers(_largest, whole, [gradients, leaves[-1]])[1] or [layers.zeros(whole)] * 2
         factors = _spike_factors(largest := bounded(largest), peak, state, b2)
-        typical = jnp.sort(largest)[(len(largest) + (largest == 0).sum()) // 2]  # Frozen leaves do not count.
+        typical = jnp.sort(factors[0] * largest)[
+            (len(largest) + (largest == 0).sum()) // 2
+        ]  # Frozen leaves do not count.
         now = _Shared(decay, b2, eps, max_ratio, 1 / momentum_correction, 1 / nu_correction, typical)
         options = [(nesterov, jnp.result_type(leaf)) for leaf in jax.tree.leaves(updates if params is None else params)]
         leaves, _measured = layers.map_layers(_update_leaf, whole, leaves, factors, [now], options)

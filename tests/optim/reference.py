@@ -19,7 +19,12 @@ def without_spike(g, m, v, peak, t, b2):
     return g, m * earlier, v * earlier**2, peak * earlier**2
 
 
-def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-16, min_lr=1e-3, decay=0.0):
+def beyond_rounding(g, v_hat):
+    """The factor that silences rounding error, for a leaf whose largest gradient is the model's median one."""
+    return v_hat / (v_hat + (64 * np.finfo(np.float32).eps * np.abs(g).max()) ** 2)
+
+
+def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-16, min_lr=1e-3, decay=0.0, float32=True):
     m = v = peak = closure = 0.0
     b1_product = 1.0
     for t, g in enumerate(gradients, 1):
@@ -30,6 +35,7 @@ def bamsprod(w, gradients, lr, *, band_rate, b1=0.9, b2=0.999, eps=1e-16, min_lr
         v = b2 * v + (1 - b2) * g**2
         peak = np.maximum(peak, v)
         m_hat, v_hat = m / (1 - b1_product), peak / (1 - b2**t)
+        m_hat = m_hat * beyond_rounding(g, v_hat) if float32 else m_hat
         if t % 32 == 1:
             nonzero = np.sort(peak[peak > 0])
             usual = 2 ** np.ceil(np.log2(nonzero[-1 - max(len(nonzero) // 8, 1)]))
@@ -51,7 +57,8 @@ def amsgrad(w, gradients, lr, b1=0.9, b2=0.999, eps=1e-8, decay=0.0):
     for t, g in enumerate(gradients, 1):
         m, v = b1 * m + (1 - b1) * g, b2 * v + (1 - b2) * g**2
         peak = np.maximum(peak, v)
-        w = w - at(lr, t - 1) * (m / (1 - b1**t) / (np.sqrt(peak / (1 - b2**t)) + eps) + decay * w)
+        m_hat, v_hat = m / (1 - b1**t), peak / (1 - b2**t)
+        w = w - at(lr, t - 1) * (m_hat * beyond_rounding(g, v_hat) / (np.sqrt(v_hat) + eps) + decay * w)
         yield w
 
 

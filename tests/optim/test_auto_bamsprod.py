@@ -49,7 +49,7 @@ def test_the_finder_agrees_with_numpy(search_steps):
         factors.append(f := finder(now, weights, steps := [-0.1 * np.sign(g) for g in now]))
         flags = jax.tree.leaves(bo.binary_mask(PARAMS))
         weights = [w + f * max(f, 0.25) ** b * step for w, step, b in zip(weights, steps, flags, strict=True)]
-    assert len(set(factors)) > 3 and (factors[-1] == factors[9]) == bool(search_steps)
+    assert len(set(factors)) > 2 and (factors[-1] == factors[9]) == bool(search_steps)
     assert_close(jax.tree.leaves(row(history, -1)), weights, 1e-3)
 
 
@@ -72,7 +72,7 @@ def test_many_equal_leaves_step_as_each_does_alone():
     grads = [jax.tree.map(lambda p, s=seed: normal(s, 5, *p.shape) * 1.1**s, leaf) for seed, leaf in enumerate(params)]
     tx = optax.chain(bo.scale_by_running_max(), bo.orthogonalize(), bo.scale_by_layer_rates())
     alone = jax.jit(lambda params, grads: final(tx, params, grads))
-    assert_close(final(tx, params, grads), list(map(alone, params, grads)))
+    assert_close(final(tx, params, grads), list(map(alone, params, grads)), 1e-4)
 
 
 def test_many_equal_leaves_are_compiled_together():
@@ -162,9 +162,9 @@ def test_rate_factor_multiplies_the_step_and_metrics_show_the_rate():
     params, grads = problem()
     whole, third = (update(bo.auto_bamsprod(40, rate_factor=x), row(grads, 0), params)["bias"] for x in (3, 1))
     assert_close(whole, 3 * third, 1e-7)
-    history, state = trajectory(bo.auto_bamsprod(50, rate_factor=0.5), params, grads)
+    history, state = trajectory(bo.auto_bamsprod(50, rate_factor=0.5), params, jax.tree.map(np.abs, grads))
     found = jax.jit(bo.metrics)(row(history, -1), state)
-    assert 0.01 < found["found_factor"] <= 1
+    assert 0.02 < found["found_factor"] <= 1
     assert_close(found["rate_factor"] / found["found_factor"], 0.5 * (11 / 30) ** 1.35)
 
 

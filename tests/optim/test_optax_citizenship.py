@@ -103,7 +103,8 @@ def test_no_leaves_at_all(tx, tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         restored = checkpointer.restore(tmp_path / "state", tx.init({}))
-    assert updates == bo.metrics({}, restored) == {} and optax.tree.get(restored, "count") == 1
+    assert updates == {} and bo.metrics({}, restored).keys() <= {"found_factor", "rate_factor"}
+    assert optax.tree.get(restored, "count") == 1
 
 
 def test_flax_serialization(tx):

@@ -42,7 +42,9 @@ def test_agrees_with_numpy_while_the_band_matters(lr, ours, theirs):
 def test_agrees_with_numpy_to_rounding_in_float64():
     with jax.enable_x64() if hasattr(jax, "enable_x64") else jax.experimental.enable_x64():
         history, _ = trajectory(bo.bamsprod(0.1, band_rate=0.3), {"binary_kernel": W}, {"binary_kernel": G})
-        assert_close(history["binary_kernel"], np.array(list(reference.bamsprod(W, G, 0.1, band_rate=0.3))), 1e-11)
+        assert_close(
+            history["binary_kernel"], np.array(list(reference.bamsprod(W, G, 0.1, band_rate=0.3, float32=False))), 1e-11
+        )
 
 
 def test_real_leaves_get_amsgrad_at_their_own_rate_and_no_clipping():

@@ -133,7 +133,7 @@ def test_one_huge_gradient_freezes_no_leaf(tx):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 @pytest.mark.parametrize(
     "make",
-    [functools.partial(bo.auto_bamsprod, 400, rate_factor=0.01)]
+    [functools.partial(bo.auto_bamsprod, 400, rate_factor=0.04)]
     + [functools.partial(tx, 2e-4) for tx in (bo.bamsprod, bo.bop)],
 )
 def test_a_half_precision_leaf_moves_as_a_float32_one(make, dtype):

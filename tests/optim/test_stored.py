@@ -49,7 +49,7 @@ def on_cpu(test):
 @on_cpu
 def test_optimizer_state_resumes(version):
     expected = np.load(FIXTURES / version / "expected.npz")
-    names = [name for name in expected if version == "v10" or name not in EARLIER_RULES]
+    names = [name for name in expected if name in OPTIMIZERS and (version == "v10" or name not in EARLIER_RULES)]
     fresh = jax.device_put({name: (PARAMS, SUCCESSORS[name].init(PARAMS)) for name in names}, jax.devices("cpu")[0])
     stored = jax.device_get(restore(version))
     for name, (params, state) in restore(version, stored | fresh).items():
