@@ -78,6 +78,10 @@ ABLATIONS = {
 }
 
 
+def title(name: str) -> str:
+    return f"{name}, {task.score}" if (task := TASKS.get(name.removesuffix(", 16,000 steps"))) else name
+
+
 def measure(patch: contextlib.AbstractContextManager, *names: str) -> dict[str, float]:
     jax.clear_caches()  # Compiled programs hold the constants of the last change.
     with patch:

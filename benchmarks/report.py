@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import quantizer_plot
+from benchmarks import ablations, quantizer_plot
 from benchmarks._machine import RESULTS
 from benchmarks.cifar import report as cifar
 from benchmarks.lm import tables as lm
@@ -194,6 +194,24 @@ def _gpu_memory(cases: dict) -> dict[str, Table]:
     }
 
 
+def _speed_h100(cases: dict) -> dict[str, Table]:
+    return {f"h100-{name}": table for name, table in _speed(cases).items() if name != "compile"}
+
+
+def _ablations(cases: dict) -> dict[str, Table]:
+    rows = [
+        [change * (index == 0), ablations.title(name), *(f"{x:.4g}" for x in (cases[ablations.DEFAULT][name], value))]
+        for change in ablations.ABLATIONS
+        for index, (name, value) in enumerate(cases[change].items())
+    ]
+    return {"ablations": [["Change", "Measure", "Default", "Changed"], *rows]}
+
+
+def _conversion_optimizer(adam: dict, cases: dict) -> dict[str, Table]:
+    rows = [[name, f"{run['Validation']['perplexity']:.1f}"] for name, run in ({"Adam": adam} | cases).items()]
+    return {"lm-conversion-optimizer": [["Distillation by", "Validation perplexity"], *rows]}
+
+
 def _study(records: list[dict]) -> list[Outcomes]:
     return [Outcomes(records, name, task) for name, task in TASKS.items()]
 
@@ -203,7 +221,7 @@ def blocks() -> dict[str, str]:
     study, steps = _study(records), json.loads((RESULTS / "speed.json").read_text())["cases"]["study"]
     found = {"study-headline": tables.headline(study), "speed-ups": tables.speed_ups(study, steps)}
     comparisons = tables.scores, tables.margins, tables.tally
-    for make in (*comparisons, tables.anytime, tables.variants, tables.soft_start, tables.settings):
+    for make in (*comparisons, tables.anytime, tables.wrapped, tables.kept, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
     found |= cifar.comparison(on_cifar := read(RESULTS / "cifar.jsonl"))
     logs = {"study": records, "cifar": on_cifar}
@@ -215,14 +233,16 @@ def blocks() -> dict[str, str]:
     conversion = json.loads((RESULTS / "lm_pretrained.json").read_text())["cases"]["run"]
     makers |= dict(lm_rounding=functools.partial(lm.stages, conversion))
     makers |= {f"lm_products_{cores}": functools.partial(lm.products, cores) for cores in (1, 2)}
-    makers |= dict(lm_sharding=lm.sharding)
+    makers |= dict(lm_sharding=lm.sharding, speed_h100=_speed_h100, ablations=_ablations)
+    makers |= dict(lm_conversion_optimizer=functools.partial(_conversion_optimizer, conversion))
     for name, make in makers.items():
         results = json.loads((RESULTS / f"{name}.json").read_text())
         found |= make(results["cases"])
         own = {f"{name}: `{case}`": [run["machine"]] for case, run in results["cases"].items() if "machine" in run}
         machines |= own or {name: [results["machine"]]}
     found["machines"] = [["Results", "Measured on"], *([name, line] for name in machines for line in machines[name])]
-    return {name: markdown(table) for name, table in found.items()}
+    timings = re.findall(r"^\|.*", (RESULTS / "check_h100.txt").read_text(), re.MULTILINE)
+    return {name: markdown(table) for name, table in found.items()} | {"h100-check": "\n".join(timings)}
 
 
 def filled(text: str, blocks: dict[str, str]) -> str:

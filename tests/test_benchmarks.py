@@ -7,22 +7,15 @@ from benchmarks import report
 from benchmarks.cifar import compare
 from benchmarks.cifar.report import first_reached
 from benchmarks.study import analysis, run
-from benchmarks.study.rivals import ADAM, BANDED, OURS, RIVALS, START
+from benchmarks.study.rivals import ADAM, OURS, START
 from benchmarks.study.tasks import TASKS
-from tests.helpers import assert_close, final, normal, problem
+from tests.helpers import normal
 
 
 def test_the_published_tables_come_from_the_raw_results():
     blocks, text = report.blocks(), "".join(page.read_text(encoding="utf-8") for page in report.PAGES)
     assert [name for name, block in blocks.items() if block not in text] == []
     assert report.filled(text, blocks) == text
-
-
-def test_the_banded_rival_differs_from_ours_only_by_its_band():
-    params, grads = problem()
-    with mock.patch("bamsprod_optax.with_band", lambda direction, *_, **__: direction):
-        without_band = RIVALS[BANDED].build(40, None)
-    assert_close(final(without_band, params, grads), final(RIVALS[OURS].build(40, None), params, grads))
 
 
 def test_statistics_by_hand():
@@ -35,19 +28,16 @@ def test_statistics_by_hand():
     ]
     found = analysis.Outcomes(records, "t", TASKS["1-bit LM"])
     assert found.gain((OURS, 1000), (ADAM, 1000)).tolist() == [1, 2]
-    assert found.speed_up(1000) == pytest.approx(4**0.75)  # Adam's 2.5 lies a quarter of the way from 3 to 1.
+    assert found.speed_up(1000) == (pytest.approx(4**0.75), "")  # Adam's 2.5 lies a quarter of the way from 3 to 1.
+    slower = [record | {"loss": 9} if record["optimizer"] == OURS else record for record in records]
+    assert analysis.Outcomes(slower, "t", TASKS["1-bit LM"]).speed_up(1000) == (1, "less than ")
 
 
-@pytest.mark.parametrize(("trials", "rate", "b1"), [(3, 0.04, 0.8), (30, 0.08, 0.5)])
-def test_the_search_climbs_within_its_budget(trials, rate, b1):
-    tried = []
-
-    def merit(settings):
-        tried.append(settings)
-        return -abs(np.log(settings["rate"] / 0.08)) - abs(settings["b1"] - 0.5)
-
-    assert run.search(merit, START, trials) == START | {"rate": rate, "b1": b1}
-    assert len({str(settings) for settings in tried}) == len(tried) <= trials
+@pytest.mark.parametrize(("rounds", "rate", "b1"), [(0, 0.01, 0.8), (2, 0.04, 0.7), (9, 0.08, 0.5)])
+def test_the_search_climbs_within_its_budget(rounds, rate, b1):
+    merits = mock.Mock(side_effect=lambda trials: [-abs(np.log(x["rate"] / 0.08)) - abs(x["b1"] - 0.5) for x in trials])
+    assert run.search(merits, START, rounds) == START | {"rate": rate, "b1": b1}
+    assert merits.call_count == rounds
 
 
 @pytest.mark.slow
@@ -55,15 +45,15 @@ def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     images = normal(0, 96, 28, 28, 1)
     examples = images, (images.sum((1, 2, 3)) > 0).astype(np.int32)
     task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(20,), batch=48, sample=96, soft_start=False)
-    monkeypatch.setattr(run, "SEEDS", 2)
-    monkeypatch.setattr(run, "RIVALS", {name: rival._replace(seeds=2) for name, rival in run.RIVALS.items()})
+    monkeypatch.setattr(run, "TEST_SEEDS", range(1, 3))
+    monkeypatch.setitem(run.RIVALS, ADAM, run.RIVALS[ADAM]._replace(rounds=(1,)))
     run.run(path := tmp_path / "study.jsonl", {"tiny": task}, [ADAM, OURS])
     whole = run.read(path)
     path.write_text(path.read_text()[:-20])
     run.run(path, {"tiny": task}, [ADAM, OURS])
-    assert run.read(path) == whole
+    assert run.read(path) == whole and all(record["commit"] is not None for record in whole)
     found = analysis.Outcomes(whole, "tiny", task)
-    assert min(found.scores(name, 20).min() for name in (ADAM, OURS)) > 30  # Chance is 10.
+    assert min(found.scores(name, 20).min() for name in (ADAM, OURS)) > 80  # Chance is 50.
 
 
 def test_a_curve_reaches_a_level_where_it_first_crosses_it():

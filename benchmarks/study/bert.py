@@ -109,7 +109,7 @@ class MaskedWords(nnx.Module):
     """1-bit, with its own pretrained head, which shares the embedding."""
 
     def __init__(self, rngs: nnx.Rngs):
-        self.encoder = Encoder(pieces := np.append(_tokens()[1], MASK), scaled_sign)
+        self.encoder = Encoder(pieces := np.array([*_tokens()[1], MASK]), scaled_sign)
         self.dense, self.norm = _linear("cls.predictions.transform.dense"), _norm("cls.predictions.transform.LayerNorm")
         self.bias = nnx.Param(jax.device_put(_weights()["cls.predictions.bias"][pieces]))
 

@@ -31,12 +31,15 @@ def test_an_interrupted_run_resumes(version, tmp_path, capsys):
     run_tiny("train", "--out", folder)
     *kept, last = read_log(folder)
     assert kept == before and "10/20" in capsys.readouterr().err
-    assert any(key.endswith("band_lower") for key in last) == (version == "v1")  # Each keeps its optimizer.
+    assert any(key.endswith("band_lower") for key in last) == (version == "v1")  # `bamsprod` stays.
+    assert last.get("found_factor") == (None if version == "v1" else 1)  # The earlier rules go on at their own rates.
     # A model that started afresh would have the loss of the first half again.
     assert last["step"] == 20 and last["loss"] < before[-1]["loss"] - 0.3
     assert [path.name for path in (folder / "checkpoints").iterdir()] == ["20"]
     run_tiny("evaluate", folder)
     assert "Warning" not in capsys.readouterr().err
+    run_tiny("train", "--out", folder, "--steps", 22)  # The old run now holds today's state.
+    assert read_log(folder)[-1]["step"] == 22
 
 
 @pytest.mark.parametrize(("version", "accuracy"), [("v1", 48.47), ("v3", 56.55)])
@@ -51,7 +54,7 @@ def test_an_exported_classifier_predicts(capsys):
     assert_close(numbers(capsys.readouterr().out, 1, 2), np.loadtxt(FIXTURES / "v4" / "predictions.txt"), 2e-4)
 
 
-@pytest.mark.parametrize(("version", "columns"), [("v4_table", (1, 2)), ("v8", (1,))])
+@pytest.mark.parametrize(("version", "columns"), [("v4_table", (1, 2)), ("v8", (1,)), ("v11", (1,))])
 def test_a_tables_run_and_file_predict_and_the_run_resumes(version, columns, tmp_path, capsys):
     folder, table = tmp_path / copy_of(version), FIXTURES / version / "table.csv"
     for source in (folder, FIXTURES / version / "model.safetensors"):
