@@ -1,4 +1,4 @@
-"""Small runs that each show one way for an optimizer to go wrong. The tests bound them, and the ablations report them."""
+"""Small runs that each show one way for an optimizer to go wrong. Tests bound them, and ablations report them."""
 
 import functools
 from collections.abc import Callable
@@ -76,7 +76,7 @@ def kept_accuracy(make: Make) -> jax.Array:
 
 
 def rare_accuracy(make: Make, odds: Callable) -> jax.Array:
-    """The mean accuracy of four runs on the digits from 5 up, whose chance to be drawn is `odds(step)` of the others'."""
+    """The mean accuracy of four runs on the digits from 5 up, each drawn `odds(step)` times as often as another."""
 
     def run(seed: jax.Array) -> jax.Array:
         return accuracy(

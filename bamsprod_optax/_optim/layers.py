@@ -188,10 +188,10 @@ def map_layers(
     for vector in vectors:
         check_length(vector, stacks)
     results, own_places, options = [list(leaves) for leaves in arrays], places(stacks), options or [()] * len(stacks)
-    rows, order, parts = enumerate(zip(options, stacks, *arrays, strict=True)), [], []
-    keys = {
-        i: (*map(jax.typeof, row), key, stack) for i, (key, stack, *row) in rows if key is not None and np.size(row[0])
-    }
+    keys, order, parts = {}, [], []
+    for index, (option, stack, *leaves) in enumerate(zip(options, stacks, *arrays, strict=True)):
+        if option is not None and np.size(leaves[0]):
+            keys[index] = (*map(jax.typeof, leaves), option, stack)
     shared = lax.optimization_barrier(tuple(shared))  # Otherwise XLA repeats their arithmetic in every layer's loops.
     for batch in _batches(keys):
         order.append(np.stack([own_places[index] for index in batch]))
@@ -201,7 +201,7 @@ def map_layers(
         for result, new in zip(results, leaves, strict=False):
             for index, leaf in zip(batch, new, strict=True):
                 result[index] = leaf
-    sources = np.full(sum(map(np.size, own_places)), -1)
+    sources = np.full(sum(map(np.size, own_places)), -1)  # The last entry of each concatenation is a 0.
     sources[np.concatenate([np.zeros(0, int), *order], None)] = np.arange(sum(map(np.size, order)))
     return results, [
         jnp.concatenate([*part, jnp.zeros_like(part[0][:1])])[sources] for part in zip(*parts, strict=True)
@@ -230,9 +230,7 @@ def measure_if(
     check_length(old, stacks)
     parts, start = [], 0
     for first in range(0, len(stacks), _LEAVES_PER_BRANCH):
-        some_stacks, some_options, *leaves = (
-            tuple(x[first : first + _LEAVES_PER_BRANCH]) for x in (stacks, options, *arrays)
-        )
-        own = old[start : (start := start + sum(map(math.prod, some_stacks)))]
-        parts.append(_measure_if(rule, some_stacks, some_options, leaves, tuple(shared), due, own))
+        some = slice(first, first + _LEAVES_PER_BRANCH)
+        own, leaves = old[start : (start := start + sum(map(math.prod, stacks[some])))], [x[some] for x in arrays]
+        parts.append(_measure_if(rule, tuple(stacks[some]), tuple(options[some]), leaves, tuple(shared), due, own))
     return jnp.concatenate([*parts, old[start:]])

@@ -94,21 +94,23 @@ def _measure_band(peak: jax.Array, level: jax.Array, lower: jax.Array, upper: ja
 
 
 def _of_layers(
-    keys: tuple[str, ...], rule: Callable, tree: Any, stack_of: dict[str, layers.Shape], *arguments: Any
+    keys: tuple[str, ...], rule: Callable, tree: Any, stack_of: dict[str, Any], vectors: Any = (), shared: Any = ()
 ) -> Iterator[tuple[str, jax.Array]]:
     """What `rule` measures in each layer of the leaves that `stack_of` names."""
     leaves = masks.by_name(tree)
     stacks, options = [stack_of.get(name, ()) for name in leaves], layers.only([name in stack_of for name in leaves])
-    vectors = layers.map_layers(rule, stacks, [list(leaves.values())], *arguments, options=options)[1]
+    found = layers.map_layers(rule, stacks, [list(leaves.values())], vectors, shared, options)[1]
     for name, stack, places in zip(leaves, stacks, layers.places(stacks), strict=True):
         for layer, place in zip(layers.names(masks.layer_name(name), stack), places.flat, strict=True):
-            yield from ((f"{layer}/{key}", x[place]) for key, x in zip(keys, vectors, strict=False) if name in stack_of)
+            yield from ((f"{layer}/{key}", x[place]) for key, x in zip(keys, found, strict=False) if name in stack_of)
 
 
 def _rates(opt_state: optax.OptState | None) -> Iterator[tuple[str, jax.Array]]:
     """Each finder's factor, and its product with any schedule of ours that follows."""
     found = states(opt_state, FindLearningRateState | ScaleByAutoScheduleState)
-    pairs = [pair for pair in itertools.pairwise([*found, None]) if isinstance(pair[0], FindLearningRateState)]
+    pairs: list[Any] = [
+        pair for pair in itertools.pairwise([*found, None]) if isinstance(pair[0], FindLearningRateState)
+    ]
     for suffix, (finder, after) in zip(layers.names("", (len(pairs),) * (len(pairs) != 1)), pairs, strict=True):
         yield f"found_factor{suffix}", (factor := binary_factor(finder.estimate[...]))
         if isinstance(after, ScaleByAutoScheduleState):
@@ -134,7 +136,7 @@ def metrics(
     | `band_lower`, `band_upper` | the band's edges, over its level; 1e12 when open | a band |
     | `band_binds` | fraction whose `v_hat` lies outside the edges | a band |
     | `found_factor`, with no layer | the factor found for binary kernels, at most 1 | `find_learning_rate` |
-    | `rate_factor`, with no layer | the one in force: that times the schedule and your `rate_factor` | `auto_bamsprod` |
+    | `rate_factor`, with no layer | the one in force: that times the schedule and `rate_factor=` | `auto_bamsprod` |
 
     Args:
         params: The parameters, as the optimizer sees them.

@@ -92,8 +92,9 @@ def project_latent_weights(
         (steps, structure), weights = jax.tree.flatten(updates), jax.tree.leaves(params)
         flags, stacks = layers.of(params, binary, stacked)
         options, bounds = layers.only(flags), layers.zeros(stacks) + bound
-        if isinstance(state, ProjectLatentWeightsState):
-            size = layers.measure_if(~state.size.any(), state.size, _measure_size, stacks, [weights], (), options)
+        if relative_bound is not None:
+            (size,) = state  # type: ignore[misc]
+            size = layers.measure_if(~size.any(), size, _measure_size, stacks, [weights], (), options)
             state, bounds = ProjectLatentWeightsState(size), jnp.minimum(relative_bound * size, bound)
         (steps, _weights), _measured = layers.map_layers(
             return_and_project, stacks, [steps, weights], [bounds], (), options

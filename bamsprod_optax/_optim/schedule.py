@@ -101,7 +101,7 @@ def scale_by_auto_schedule(
     _checks.in_range("rate_factor", rate_factor, 0)
     if schedule is not None and total_steps is not None:
         raise ValueError("`schedule` replaces the one that `total_steps` sets. Pass only one of them.")
-    peak = None if schedule is None else _peak_and_its_end(schedule)[0]
+    peak = 1.0 if schedule is None else _peak_and_its_end(schedule)[0]
 
     def init(params: optax.Params) -> ScaleByAutoScheduleState:
         return ScaleByAutoScheduleState(jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.zeros((), bool))

@@ -55,33 +55,33 @@ def _not_finite(network: Network, arrays: Arrays, by_layer: dict[str, dict[str, 
     advice = "Restore a checkpoint, check the data, and lower the learning rate or wrap it in `optax.apply_if_finite`."
     if broken:
         return [Finding("nan", path, f"`{name}` holds NaN. {advice}") for path, name in broken.items()]
-    first = [path for path, fractions in by_layer.items() if fractions["nan"]][:1]
+    first = [path for path, parts in by_layer.items() if parts["nan"]][:1]
     return [Finding("nan", path, "NaN reaches its input. Check the data and the layers before it.") for path in first]
 
 
 def _signal_faults(by_layer: dict[str, dict[str, float]]) -> Iterator[Finding]:
-    for path, fractions in by_layer.items():
-        if fractions["stuck"] > 0.05:
+    for path, parts in by_layer.items():
+        if parts["stuck"] > 0.05:
             yield Finding(
                 "weights_outside_window",
                 path,
-                f"{fractions['stuck']:.0%} of its latent weights lie where the kernel quantizer passes no gradient, "
+                f"{parts['stuck']:.0%} of its latent weights lie where the kernel quantizer passes no gradient, "
                 "so they cannot flip back. End the optimizer with `project_latent_weights()`, and quantize kernels "
                 "with `ste_sign`.",
             )
-        if fractions["constant"] > 0.9:
+        if parts["constant"] > 0.9:
             yield Finding(
                 "constant_sign",
                 path,
-                f"{fractions['constant']:.0%} of its input channels have the same sign for every example, so they carry "
+                f"{parts['constant']:.0%} of its input channels have the same sign for every example, so they carry "
                 "nothing. Remove any ReLU before the sign, or centre the input; in a first layer, set "
                 "`input_quantizer=None`.",
             )
-        elif fractions["blocked"] > 0.8:
+        elif parts["blocked"] > 0.8:
             yield Finding(
                 "activations_outside_window",
                 path,
-                f"{fractions['blocked']:.0%} of its inputs lie outside the straight-through window, so little gradient "
+                f"{parts['blocked']:.0%} of its inputs lie outside the straight-through window, so little gradient "
                 "reaches the layers before it. Put a batch norm before the sign.",
             )
 
@@ -153,19 +153,19 @@ def _flips(network: Network, state: metrics.TrackFlipsState) -> Iterator[tuple[s
 
 
 def _flip_faults(network: Network, state: metrics.TrackFlipsState) -> Iterator[Finding]:
-    for path, fractions in _flips(network, state):
-        if fractions["never_flipped"] > 0.995:
+    for path, parts in _flips(network, state):
+        if parts["never_flipped"] > 0.995:
             yield Finding(
                 "frozen",
                 path,
-                f"{fractions['never_flipped']:.1%} of its weights have not flipped in {state.count[...]} steps. Raise the "
+                f"{parts['never_flipped']:.1%} of its weights have not flipped in {state.count[...]} steps. Raise the "
                 "learning rate or start with smaller latent weights, and check that a gradient reaches it.",
             )
-        elif fractions["oscillating"] > 0.1:
+        elif parts["oscillating"] > 0.1:
             yield Finding(
                 "thrashing",
                 path,
-                f"{fractions['oscillating']:.0%} of its weights flipped back and forth in the last {metrics.WINDOW} "
+                f"{parts['oscillating']:.0%} of its weights flipped back and forth in the last {metrics.WINDOW} "
                 "steps. Lower the learning rate or let it decay; with `bamsprod`, raise `band_rate`.",
             )
 

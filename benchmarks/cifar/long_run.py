@@ -8,7 +8,7 @@ from benchmarks._machine import RESULTS
 from benchmarks._timing import record
 from benchmarks.accuracy import measure
 
-FLAGS = "--steps 9000 --batch-size 64 --rate-factor 0.4"
+FLAGS = "--steps 9000 --batch-size 64"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

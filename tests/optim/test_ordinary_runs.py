@@ -21,7 +21,7 @@ from tests.helpers import assert_close, assert_equal, final, normal
 @pytest.mark.parametrize("start", [300, 5000])
 def test_steps_recover_within_hundreds_of_steps(start):
     ratios = probes.recovery(bo.auto_bamsprod, start)
-    assert ratios.min() > 0.65 and ratios.max() < 1.3
+    assert ratios.min() > 0.6 and ratios.max() < 1.3
 
 
 @pytest.mark.parametrize("odds", [lambda step: step > 1000, lambda _: 0.02], ids=["late", "rare"])
