@@ -127,10 +127,8 @@ def _continued(state: tuple, log_size: Any, binary: masks.Mask, stacked: layers.
     if log_size is not None:
         leaves = layers.map_layers(_rescale_moments, stacks, leaves, [np.exp(log_size)])[0]
     mu, nu, nu_max = (jax.tree.unflatten(jax.tree.structure(moments.mu), part) for part in leaves)
-    binary_rate = 0.125 if log_size is None else 0.14
-    rate, size = layers.map_layers(_split_rate, stacks, leaves[:1], [rates.rate[...]], [binary_rate], list(zip(flags)))[
-        1
-    ]
+    binary_rate, options = 0.125 if log_size is None else 0.14, list(zip(flags))
+    rate, size = layers.map_layers(_split_rate, stacks, leaves[:1], [rates.rate[...]], [binary_rate], options)[1]
 
     def holding(old: Any, new: Any) -> Any:  # NNX wraps each array in a variable.
         return jax.tree.map(lambda _: new, old)
@@ -160,7 +158,8 @@ def migrate_state(
         >>> print(optax.tree.get(migrate_state(stored, tx.init(params)), "count"))
         1
     """
-    arrays, wanted, earlier = _by_name(stored), {key for key, _ in _paths(like)}, {}
+    arrays, wanted = _by_name(stored), {key for key, _ in _paths(like)}
+    earlier: dict[_Key, Any] = {}  # Where an earlier rule stood, with its `log_size` if it had one.
     for *names, field in [key for key in arrays if key and key not in wanted]:
         if field == "log_size":
             earlier[*names,] = arrays.pop((*names, field))[0]
@@ -184,9 +183,8 @@ def migrate_state(
     return jax.tree.map(lambda x, fresh: _placed(np.asarray(x, fresh.dtype), fresh), state, like)
 
 
-def _placed(array: np.ndarray, like: Any) -> jax.Array:
-    """Each process takes its own part of the array."""
-    sharding = getattr(like, "sharding", None)
-    if sharding is None or len(sharding.device_set) == 1 and not getattr(like, "committed", True):
+def _placed(array: np.ndarray, like: jax.Array) -> jax.Array:
+    """Places an array as `like` is placed. Each process takes its own part."""
+    if not getattr(like, "committed", False):
         return jnp.array(array)
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: np.array(array[index]))
+    return jax.make_array_from_callback(array.shape, like.sharding, lambda index: np.array(array[index]))

@@ -116,13 +116,14 @@ def mean(x: jax.Array) -> jax.Array:
 
 
 def sample(x: jax.Array) -> jax.Array:
-    """`SAMPLES` of a layer's entries, evenly spread and always the same. Inside `shard_map`, the shards take turns."""
+    """`SAMPLES` of a layer's entries, evenly spread and always the same. Inside `shard_map`, each shard gives a part."""
     flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int) if x.size > SAMPLES else np.arange(SAMPLES)
     x = jnp.atleast_1d(x)
     entries = x.at[np.unravel_index(flat % x.size, x.shape)].get(mode="promise_in_bounds").astype(float)
     if not (axes := _manual_axes(x)):
         return entries
-    return lax.psum(jnp.where(np.arange(SAMPLES) % lax.axis_size(axes) == lax.axis_index(axes), entries, 0), axes)
+    owners = np.arange(SAMPLES) * lax.axis_size(axes) // SAMPLES
+    return lax.psum(jnp.where(owners == lax.axis_index(axes), entries, 0), axes)
 
 
 def _batches(keys: dict[int, tuple]) -> list[list[int]]:

@@ -180,9 +180,10 @@ def stored_shapes(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     """The shapes of a saved tree's arrays by path, for `restore` to read them whatever their structure."""
     try:
         with ocp.Checkpointer(ocp.StandardCheckpointHandler()) as checkpointer:
-            return dict(checkpointer.metadata(checkpoint.path.resolve() / name).item_metadata.tree)
+            tree = checkpointer.metadata(checkpoint.path.resolve() / name).item_metadata.tree
     except Exception as error:  # Orbax raises the base class for a short file.
         raise _damaged(checkpoint.path, textwrap.shorten(str(error), 200)) from error
+    return {path: jax.ShapeDtypeStruct(array.shape, array.dtype) for path, array in tree.items()}
 
 
 def _is_key(leaf: Any) -> bool:

@@ -109,10 +109,11 @@ def best_shapes(params: Any, stats: Any) -> Best:
 
 def _start(task: Task, tx: Any, shapes: State, checkpoint: Checkpoint | None) -> tuple[State, Best | None]:
     """The state from the checkpoint, or else before the first step."""
+    *variables, opt_state = _devices.shardings_of(shapes)
+    init = jax.jit(tx.init, out_shardings=opt_state)
     if not checkpoint:
-        *variables, opt_state = _devices.shardings_of(shapes)
         params, stats = task.initial(tuple(variables))
-        return State(params, stats, jax.jit(tx.init, out_shardings=opt_state)(params)), None
+        return State(params, stats, init(params)), None
     best = best_shapes(*shapes[:2]) if checkpoint.has_tree("best") else None
     if checkpoint.settings.version >= _FINDER_VERSION or checkpoint.settings.optimizer != "auto_bamsprod":
         *state, best = checkpoints.restore(checkpoint, **shapes._asdict(), best=best)
@@ -120,7 +121,7 @@ def _start(task: Task, tx: Any, shapes: State, checkpoint: Checkpoint | None) ->
     mesh, stored = _devices.mesh_of_all(), checkpoints.stored_shapes(checkpoint, "opt_state")
     trees = shapes._replace(opt_state=_devices.with_shardings(stored, mesh, split=False))._asdict()
     params, stats, stored, best = checkpoints.restore(checkpoint, **trees, best=best)
-    return State(params, stats, bo.migrate_state(stored, shapes.opt_state, stacked=task.stacked)), best
+    return State(params, stats, bo.migrate_state(stored, init(params), stacked=task.stacked)), best
 
 
 def _steps_at_once(total: int, batch_bytes: int) -> int:

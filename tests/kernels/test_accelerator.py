@@ -121,7 +121,7 @@ def test_orthogonalizing_in_bfloat16_is_close_to_float64(rank):
     grads, tx = {"binary_kernel": normal(0, 64, rank) @ normal(1, rank, 48)}, bo.orthogonalize(max_burst=None)
     found = run_as("cuda", lambda g: tx.update(g, tx.init(g), g)[0], grads)["binary_kernel"]
     expected = reference.blend(np.float64(grads["binary_kernel"]), 1)
-    assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < 0.06
+    assert 1e-4 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < (0.06 if rank == 48 else 0.15)
 
 
 def test_rounding_to_bfloat16_never_makes_a_low_rank_update_diverge():

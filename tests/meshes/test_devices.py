@@ -91,7 +91,7 @@ def test_a_stack_sharded_by_layer(make):
         assert_close(run(*jax.device_put((params, grads), NamedSharding(mesh, P("d")))), expected, 1e-4, 1e-4)
 
 
-def in_shard_map(tx, spec):
+def in_shard_map(tx, spec, grads=GRADS):
     """The parameters, state and metrics after all the steps."""
     specs = {"bias": P(), "layer": {"binary_kernel": spec}}
     states = optax.tree.map_params(tx, lambda _, s: s, tx.init(PARAMS), specs, transform_non_params=lambda _: P())
@@ -102,7 +102,7 @@ def in_shard_map(tx, spec):
 
     inputs = specs, states, jax.tree.map(lambda spec: P(None, *spec), specs)
     mapped = jax.shard_map(run, mesh=mesh_of(AxisType.Auto), in_specs=inputs, out_specs=(specs, states, P()))
-    return [jax.jit(function)(PARAMS, tx.init(PARAMS), GRADS) for function in (mapped, run)]
+    return [jax.jit(function)(PARAMS, tx.init(PARAMS), grads) for function in (mapped, run)]
 
 
 @pytest.mark.parametrize(
@@ -125,9 +125,9 @@ def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
 
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
 def test_inside_shard_map_the_finder_samples_the_whole_kernel(spec):
-    tx = bo.find_learning_rate(optax.adam(0.3), 6)
-    split, whole = (result[2]["found_factor"] for result in in_shard_map(tx, spec))
-    assert 0.005 < whole < 1 and 0.6 < split / whole < 1.6
+    tx, steady = bo.find_learning_rate(optax.adam(0.3), 8), jax.tree.map(np.abs, GRADS)
+    split, whole = (result[2]["found_factor"] for result in in_shard_map(tx, spec, steady))
+    assert 0.02 < whole < 1 and 0.6 < split / whole < 1.6
 
 
 @pytest.mark.parametrize("spec", [P(("a", "b"), None), P("a", "b"), P(None, "b")])
