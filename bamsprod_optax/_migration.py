@@ -147,7 +147,7 @@ def migrate_state(
     its average and its rates. The factor that the finder would find is then 1.
 
     Args:
-        stored: The state as unpickled, or as Orbax restores it with no target.
+        stored: The state as unpickled, or in the structure in which Orbax stored it.
         like: `tx.init(params)` for the optimizer to go on with. It gives the structure, the dtypes and the shardings.
         binary: As given to that optimizer.
         stacked: As given to that optimizer.

@@ -27,14 +27,16 @@ def _task(name: str, steps: int = 1000) -> float:
     return np.mean([run[TASKS[name].score] for run in runs])
 
 
-def _wrong_signs() -> float:
-    problems = (problem for name, problem in (PROBLEMS | MORE_PROBLEMS).items() if name.startswith("Theorem"))
-    return 100 * np.mean([play(bo.auto_bamsprod(100_000), problem, (8, 8), 100_000)[0] > 0 for problem in problems])
+def _wrong_signs(prefix: str, rate_factor: float = 1.0) -> float:
+    problems = (problem for name, problem in (PROBLEMS | MORE_PROBLEMS).items() if name.startswith(prefix))
+    tx = bo.auto_bamsprod(100_000, rate_factor=rate_factor)
+    return 100 * np.mean([play(tx, problem, (8, 8), 100_000)[0] > 0 for problem in problems])
 
 
 MEASURES: dict[str, Callable[[], float]] = {name: functools.partial(_task, name) for name in TASKS} | {
     "TCN, 16,000 steps": functools.partial(_task, "TCN", 16_000),
-    "wrong signs": _wrong_signs,
+    "wrong signs": functools.partial(_wrong_signs, "Theorem"),
+    "Reddi": functools.partial(_wrong_signs, "Reddi", 8),
     "recovery": lambda: probes.recovery(bo.auto_bamsprod).min(),
     "kept": lambda: 100 * probes.kept_accuracy(bo.auto_bamsprod).mean(),
     "bias drift": lambda: probes.bias_drift(bo.auto_bamsprod),
@@ -71,8 +73,8 @@ ABLATIONS = {
     "one factor for all layers": (_set(finder, LEAST_BINARY_RATIO=1.0), "fine-tuning"),
     "sparse samples count in full": (_set(finder, FEWEST_CARRIERS=1), "BERT"),
     "vanishing gradients count": (_set(finder, SMALLEST_NORM=0.0), "kept"),
-    "the sums' memory does not grow": (_set(finder, MEMORY_FRACTION=0.0), "wrong signs"),
-    "the search never ends": (_set(auto, steps_before_decay=lambda *_: None), "1-bit LM", "kept"),
+    "the sums' memory does not grow": (_set(finder, MEMORY_FRACTION=0.0), "wrong signs", "Reddi"),
+    "the search never ends": (_set(auto, steps_before_decay=lambda *_: None), "1-bit LM", "kept", "adaptation"),
     "a linear decay": (_set(schedule, DECAY_POWER=1.0), "autoencoder", "fine-tuning"),
     "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "TCN, 16,000 steps"),
 }
@@ -82,13 +84,17 @@ def title(name: str) -> str:
     return f"{name}, {task.score}" if (task := TASKS.get(name.removesuffix(", 16,000 steps"))) else name
 
 
-def measure(patch: contextlib.AbstractContextManager, *names: str) -> dict[str, float]:
+def measure(patch: contextlib.AbstractContextManager, name: str) -> dict[str, float]:
     jax.clear_caches()  # Compiled programs hold the constants of the last change.
     with patch:
-        return {name: round(float(MEASURES[name]()), 4) for name in names}
+        return {"value": round(float(MEASURES[name]()), 4)}
 
 
 if __name__ == "__main__":
-    used = dict.fromkeys(name for _, *names in ABLATIONS.values() for name in names)
-    cases = {DEFAULT: (contextlib.nullcontext(), *used)} | ABLATIONS
-    record(RESULTS / "ablations.json", describe(), {name: functools.partial(measure, *x) for name, x in cases.items()})
+    cases = {
+        f"{change}: {name}": functools.partial(measure, each, name)
+        for label, (patch, *names) in ABLATIONS.items()
+        for name in names
+        for change, each in ((DEFAULT, contextlib.nullcontext()), (label, patch))
+    }
+    record(RESULTS / "ablations.json", describe(), cases)

@@ -199,10 +199,12 @@ def _speed_h100(cases: dict) -> dict[str, Table]:
 
 
 def _ablations(cases: dict) -> dict[str, Table]:
+    def row(change: str, name: str, is_first: bool) -> list[str]:
+        values = (cases[f"{each}: {name}"]["value"] for each in (ablations.DEFAULT, change))
+        return [change * is_first, ablations.title(name), *(f"{value:.4g}" for value in values)]
+
     rows = [
-        [change * (index == 0), ablations.title(name), *(f"{x:.4g}" for x in (cases[ablations.DEFAULT][name], value))]
-        for change in ablations.ABLATIONS
-        for index, (name, value) in enumerate(cases[change].items())
+        row(change, name, name == names[0]) for change, (_, *names) in ablations.ABLATIONS.items() for name in names
     ]
     return {"ablations": [["Change", "Measure", "Default", "Changed"], *rows]}
 

@@ -21,7 +21,7 @@ def test_this_device_passes(capsys):
     run()
     first, _, *rows, last = capsys.readouterr().out.splitlines()
     assert jax.devices()[0].device_kind in first and last == "All checks passed."
-    assert len(rows) == 40 and all(row.split()[-2] == "ok" for row in rows)
+    assert len(rows) == 39 and all(row.split()[-2] == "ok" for row in rows)
 
 
 def test_a_wrong_result_nan_or_a_refusal_fails_and_the_rest_still_run(monkeypatch, capsys):

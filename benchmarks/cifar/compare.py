@@ -24,7 +24,7 @@ from bamsprod_optax.training._optimizers import NAMES, make_optimizer
 from bamsprod_optax.training._tasks.supervised import augment, recipes
 from benchmarks._machine import RESULTS, describe
 from benchmarks._models import classifier_loss
-from benchmarks.study.run import read, search
+from benchmarks.study.run import read
 
 STEPS, BATCH, TRIALS, SEEDS, POINTS = 1000, 64, 4, 3, 10
 STEM_STRIDE = 2  # A quarter of the pixels, and of the time.
@@ -105,6 +105,9 @@ def train(data: tuple[Split, Split, Split], optimizer: str, rate: float, seed: i
 
 
 def compare(path: Path, data: tuple[Split, Split, Split], optimizer: str, steps: int = STEPS) -> None:
+    def at_rung(rung: int) -> dict:
+        return {"rate": float(f"{START[optimizer] * 2.5**rung:.3g}")}
+
     def validated(settings: dict, seed: int = 0) -> float:
         key = {"optimizer": optimizer, "steps": steps, "seed": seed} | settings
         record = next((record for record in read(path) if key.items() <= record.items()), None)
@@ -115,8 +118,11 @@ def compare(path: Path, data: tuple[Split, Split, Split], optimizer: str, steps:
             print(record, flush=True)
         return record["curve"][-1][2]
 
-    ladder = tuple(float(f"{START[optimizer] * 2.5**power:.3g}") for power in range(-TRIALS, TRIALS + 1))
-    best = search(validated, {"rate": START[optimizer]}, TRIALS, {"rate": ladder})
+    tried = {0: validated(at_rung(0))}
+    for move in (1, -1):  # Each way, until the first fall.
+        while len(tried) < TRIALS and (rung := max(tried, key=tried.get) + move) not in tried:
+            tried[rung] = validated(at_rung(rung))
+    best = at_rung(max(tried, key=tried.get))
     for seed in range(1, SEEDS + 1):
         validated(best, seed)
 

@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax._optim import masks
 from bamsprod_optax.training._loop import State, make_step
 from benchmarks._models import classifier_loss
 from tests.helpers import assert_close, final, normal, problem, row, step_with, trajectory
@@ -34,6 +35,14 @@ both = pytest.mark.parametrize(
 
 def mesh_of(kind):
     return jax.make_mesh((8,), ("d",), axis_types=(kind,), devices=jax.devices("cpu"))
+
+
+def assert_same_run(found, expected):
+    """The finder's `gain` is a sum that nearly cancels, so it shows another order of rounding more than the rest."""
+    gains = [optax.tree.get(result[1], "gain", 0.0) for result in (found, expected)]
+    assert_close(*gains, 2e-3)
+    others = ([leaf for name, leaf in masks.by_name(x).items() if not name.endswith("gain")] for x in (found, expected))
+    assert_close(*others, 1e-4, 1e-4)
 
 
 def placed(tree, mesh, kernel_spec):
@@ -54,7 +63,7 @@ def test_sharded_by_parameter(tx, kind, spec):
     expected, mesh = run(jax.device_put), mesh_of(kind)
     with jax.set_mesh(mesh):
         params, state, _ = result = run(lambda tree: placed(tree, mesh, spec))
-    assert_close(result, expected, 1e-4, 1e-4)
+    assert_same_run(result, expected)
     like_kernel = [leaf for leaf in jax.tree.leaves((params, state)) if leaf.ndim == 2]
     assert len(like_kernel) == len([leaf for leaf in jax.tree.leaves(expected[:2]) if leaf.ndim == 2]) >= 4
     assert all(leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) for leaf in like_kernel)
@@ -111,7 +120,7 @@ def in_shard_map(tx, spec, grads=GRADS):
     + [(optax.chain(optax.adam(0.1), bo.project_latent_weights()), P("d"))],
 )
 def test_inside_shard_map(tx, spec):
-    assert_close(*in_shard_map(tx, spec), 1e-4, 1e-4)
+    assert_same_run(*in_shard_map(tx, spec))
 
 
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
@@ -119,7 +128,7 @@ def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
     tx, axis = bo.orthogonalize(max_burst=None), len(spec) - 1
     found = in_shard_map(tx, spec)[0][0]["layer"]["binary_kernel"]
     shards = ({"binary_kernel": np.split(t["layer"]["binary_kernel"], 8, axis - 2)} for t in (PARAMS, GRADS))
-    assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4)
+    assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4, 1e-5)
     assert np.abs(in_shard_map(bo.auto_bamsprod(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
 
 

@@ -31,7 +31,9 @@ EARLIER_RULES = "auto_muon", "anytime", "auto_bamsprod", "anytime_bamsprod"  # b
 
 def restore(version, target=None):
     with ocp.StandardCheckpointer() as checkpointer:
-        return checkpointer.restore(FIXTURES / version / "optimizers", target)
+        path = FIXTURES / version / "optimizers"
+        shapes = checkpointer.metadata(path).item_metadata.tree
+        return checkpointer.restore(path, target or jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
 
 
 def last_kernel(name, params, state):

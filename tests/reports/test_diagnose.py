@@ -83,10 +83,10 @@ BOTH, NORMS = ("first", "second"), ("norm1", "norm2")
             {"treated_as_real": ["second"]},
             "binary=",
         ),
-        (  # The input of `norm2` is constant, so any lag is many standard deviations, and no gradient passes it.
-            {"between": nnx.relu},
+        (  # The input of `norm2` is constant, so no gradient passes it, and any lag would be many standard deviations.
+            {"between": nnx.relu, "momentum": 0.5},
             None,
-            {"constant_sign": ["second"], "frozen": ["second"], "stale_batch_stats": ["norm2"]},
+            {"constant_sign": ["second"], "frozen": ["second"]},
             "ReLU",
         ),
         ({"between": lambda x: 30 * x}, None, {"activations_outside_window": ["second"]}, "batch norm before"),

@@ -95,7 +95,7 @@ def test_checkpoints_follow_the_clock(monkeypatch):
 @pytest.mark.slow
 def test_a_command_that_failed_does_not_block_the_corrected_one(tmp_path):
     with pytest.raises(SystemExit, match="not finite"):
-        run_tiny("train", "--rate-factor", 1e38, "--out", tmp_path)
+        run_tiny("train", "--rate-factor", 1e39, "--out", tmp_path)
     run_tiny("train", "--learning-rate", 0.02, "--out", tmp_path)
     assert any(key.endswith("band_lower") for key in read_log(tmp_path)[0])  # A learning rate selects `bamsprod`.
 
