@@ -116,7 +116,7 @@ def mean(x: jax.Array) -> jax.Array:
 
 
 def sample(x: jax.Array) -> jax.Array:
-    """`SAMPLES` of a layer's entries, evenly spread and always the same. Inside `shard_map`, each shard gives a part."""
+    """`SAMPLES` entries of a layer, evenly spread and always the same. Inside `shard_map`, each shard gives a part."""
     flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int) if x.size > SAMPLES else np.arange(SAMPLES)
     x = jnp.atleast_1d(x)
     entries = x.at[np.unravel_index(flat % x.size, x.shape)].get(mode="promise_in_bounds").astype(float)
