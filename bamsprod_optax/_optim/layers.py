@@ -25,7 +25,6 @@ Results = tuple[Sequence[jax.Array], Sequence[jax.Array]]  # of a rule: its new 
 SAMPLES = 512  # entries of a layer, from which a sum over it is estimated
 # XLA's time to compile grows faster than the number of operations, so equal leaves are processed as one array.
 _BATCH_SIZE, _BATCH_LEAVES = 2**20, 25  # The most weights and leaves. A longer concatenation compiles slowly.
-_MANY_LEAVES = 8  # Fewer are not worth the copies.
 _LEAVES_PER_BRANCH = 200  # The time to compile a `cond` grows with the square of its operands.
 
 
@@ -126,13 +125,13 @@ def sample(x: jax.Array) -> jax.Array:
     return lax.psum(jnp.where(owners == lax.axis_index(axes), entries, 0), axes)
 
 
-def _batches(keys: dict[int, tuple]) -> list[list[int]]:
+def _batches(keys: dict[int, tuple], batch_from: int) -> list[list[int]]:
     """Groups the indices of leaves that have equal keys. Each key begins with its leaf's `jax.typeof`."""
     alike, batches = collections.defaultdict(list), list[list[int]]()
     for index, key in keys.items():
         alike[key].append(index)
     for key, indices in alike.items():
-        most = int(np.clip(_BATCH_SIZE // key[0].size, 1, _BATCH_LEAVES)) if len(indices) >= _MANY_LEAVES else 1
+        most = int(np.clip(_BATCH_SIZE // key[0].size, 1, _BATCH_LEAVES)) if len(indices) >= batch_from else 1
         batches += [indices[start : start + most] for start in range(0, len(indices), most)]
     return batches
 
@@ -170,6 +169,7 @@ def map_layers(
     vectors: Sequence[jax.Array] = (),
     shared: Sequence[Any] = (),
     options: Sequence[tuple | None] | None = None,
+    batch_from: int = 8,
 ) -> tuple[list[list[jax.Array]], list[jax.Array]]:
     """Calls `rule(*options, *arrays, *vectors, *shared)` with each layer's part of the first three.
 
@@ -181,6 +181,7 @@ def map_layers(
         vectors: Each has an entry per layer.
         shared: The same for every layer.
         options: Each leaf's static arguments, or `None` to leave it as it is.
+        batch_from: The fewest equal leaves for which one call is worth the copies.
 
     Returns:
         `arrays`, updated, and a vector for each measurement. It holds 0 for a layer that was left out, and there is no
@@ -194,7 +195,7 @@ def map_layers(
         if option is not None and np.size(leaves[0]):
             keys[index] = (*map(jax.typeof, leaves), option, stack)
     shared = lax.optimization_barrier(tuple(shared))  # Otherwise XLA repeats their arithmetic in every layer's loops.
-    for batch in _batches(keys):
+    for batch in _batches(keys, batch_from):
         order.append(np.stack([own_places[index] for index in batch]))
         leaves = [[each[index] for index in batch] for each in arrays]
         leaves, measured = _map_batch(rule, options[batch[0]], leaves, order[-1], tuple(vectors), shared)

@@ -137,7 +137,9 @@ def orthogonalize(
         shared = [
             jnp.asarray(x, float) for x in (value_at(share, state.step), jnp.inf if max_burst is None else max_burst)
         ]
-        (leaves,), bursts = layers.map_layers(_orthogonalize_layer, stacks, [leaves], [state.burst], shared, options)
+        (leaves,), bursts = layers.map_layers(
+            _orthogonalize_layer, stacks, [leaves], [state.burst], shared, options, batch_from=2
+        )
         step = jnp.asarray(optax.safe_increment(state.step))
         return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, *bursts or [state.burst])
 

@@ -1,5 +1,7 @@
 """The rule of `auto_bamsprod` and its transformations, against NumPy and Optax."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,6 +83,14 @@ def test_many_equal_leaves_are_compiled_together():
         return jax.jit(tx.update).lower(params, tx.init(params), params).compile().as_text().count(f" {operation}(")
 
     assert 0 < count(24, "sqrt") < 2 * count(1, "sqrt")
+
+
+def test_even_two_equal_matrices_share_their_products():
+    def products(leaves):
+        updates, tx = [jnp.ones((4, 4))] * leaves, bo.orthogonalize()
+        return set(re.findall(r"dot_general.*-> (.*)", jax.jit(tx.update).lower(updates, tx.init(updates)).as_text()))
+
+    assert all(shape.startswith("tensor<2x") for shape in products(2)) and products(2) != products(1)
 
 
 def test_the_running_maximum_is_optaxs_amsgrad_while_the_second_moment_rises():
