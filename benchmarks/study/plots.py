@@ -18,7 +18,7 @@ STYLES = {
 
 def scores(study: list[Outcomes], path: Path) -> None:
     figure = Figure(figsize=(11, 9), layout="constrained")
-    *panels, spare = figure.subplots(4, 4).flat
+    panels = list(figure.subplots(4, 4).flat)
     for axes, found in zip(panels, study, strict=True):
         for name, style in STYLES.items():
             if not (steps := found.lengths(name)):
@@ -31,6 +31,5 @@ def scores(study: list[Outcomes], path: Path) -> None:
         axes.minorticks_off()
         axes.grid(alpha=0.3)
     figure.supxlabel("steps; each point is the end of its own runs", fontsize="medium")
-    spare.axis("off")
-    spare.legend(*panels[0].get_legend_handles_labels(), loc="center", frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, dpi=90)
