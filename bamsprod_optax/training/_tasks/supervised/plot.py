@@ -29,6 +29,7 @@ def training(records: list[dict[str, Any]], path: Path) -> None:
         panels["rate"].plot(*series("found_factor"), "k--", label="found")
         panels["rate"].plot(*series("rate_factor"), "k.-", label="in force")
         panels["rate"].set(title="Learning rate of the binary kernels, as a factor", ylim=(0, None))
+        panels["rate"].tick_params(labelbottom=True)
         panels["rate"].legend(fontsize="small")
     loss.plot(*series("loss"), "k.-")
     score, title = ("rmse", "RMSE") if "validation_rmse" in records[0] else ("accuracy", "accuracy")
