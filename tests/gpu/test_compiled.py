@@ -47,7 +47,9 @@ def compiled_steps(task, mesh, batch_size, tx=None):
     state = _loop.state_shapes(task, tx, mesh)
     batches = _batches.shapes_of(task, mesh, 4, batch_size)
     lowered = _loop.make_steps(task, tx, state).lower(state, batches, np.zeros(4, np.int32), None)
-    assert "HIGHEST" not in lowered.as_text()
+    # Only the Newton-Schulz steps, on blocks of up to 32, take the slow products.
+    sides = re.findall(r"HIGHEST.*?tensor<[\dx]*?(\d+)xf32>, tensor<[\dx]*?(\d+)xf32>", text := lowered.as_text())
+    assert 2 * len(sides) == text.count("HIGHEST") and np.max(np.int32(sides), initial=0) <= 32
     compiled = lowered.compile()
     # A GPU asks the host after each turn of a loop whose count it does not know.
     assert all("known_trip_count" in loop for loop in re.findall(r" while\(.*", compiled.as_text()))
@@ -64,8 +66,10 @@ def language_task(mesh, **changes):
 def test_an_optimizers_step(gpu, name):
     params, tx = {"binary_kernel": jnp.ones((512, 1024)), "bias": jnp.ones(1024)}, OPTIMIZERS[name]()
     compiled = compiled_for(gpu, step_with(tx), params, jax.eval_shape(tx.init, params), params)
-    # A T4 has no bfloat16, and XLA falls back to float32.
-    assert operand_types(compiled) == ({"bf16" if gpu == "H100" else "f32"} if name.startswith("auto") else set())
+    # The small products are in float32. A T4 has no bfloat16, so its large ones are too.
+    assert operand_types(compiled) == (
+        {"bf16" if gpu == "H100" else "f32", "f32"} if name.startswith("auto") else set()
+    )
 
 
 @each_gpu

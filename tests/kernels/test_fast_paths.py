@@ -120,7 +120,10 @@ def test_equal_kernels_share_one_measurement_in_branches_of_bounded_size():
     params, tx = {"binary_kernel": [jnp.ones((2, 2))] * 201}, bo.bamsprod(0.1)
     text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
     # One branch has eight batches of 25 leaves, and the other has the last leaf.
-    assert text.count("stablehlo.case") == 2 and len(re.findall(r"call @_means", text)) == 9
+    measurements = re.findall(
+        r"call @_map_batch.*-> \(tensor<(\d+)xf32>, tensor<\1xf32>\)", text.split("func.func", 2)[2]
+    )
+    assert text.count("stablehlo.case") == 2 and sorted(measurements) == ["1"] + 8 * ["25"]
 
 
 def test_the_band_is_measured_without_a_copy_of_the_kernel():

@@ -111,7 +111,7 @@ def test_draws_follow_the_softmax_and_stop_at_the_end(monkeypatch):
 def two_steps(config, devices):
     mesh, losses = Mesh(np.array(jax.devices("cpu")[:devices]), "batch"), []
     task = LanguageTask(config, mesh, None, 8)
-    shapes = _loop.state_shapes(task, tx := auto_bamsprod(20, rate_factor=0.1, stacked=task.stacked), mesh)
+    shapes = _loop.state_shapes(task, tx := auto_bamsprod(20, rate_factor=8, stacked=task.stacked), mesh)
     state, step = _loop._start(task, tx, shapes, None)[0], _loop.make_step(task.loss, tx, shapes)
     for _ in range(2):
         state, loss = step(state, _devices.put(TOKENS, _devices.by_rows(mesh)), 0, None)
@@ -135,7 +135,9 @@ def test_two_billion_parameters_lower_for_tpu():
     step, sizes = sharding.lowered(mesh)
     block = 2 * 2560 * 2560 + 2 * 2560 * 640 + 3 * 2560 * 6912 + 2 * 2560
     assert sizes["parameters"] == 27 * block + 2 * 32768 * 2560 + 2560 > 2e9
-    assert (sizes["params"], sizes["opt_state"]) == pytest.approx(np.array([4, 8]) * sizes["parameters"] / 8, rel=1e-4)
+    samples = 4096 * (27 * 9 + 3)  # the rate finder's, for each layer, on every device
+    found = sizes["params"], sizes["opt_state"] - samples
+    assert found == pytest.approx(np.array([4, 8]) * sizes["parameters"] / 8, rel=1e-4)
     text = step.as_text()
     assert "16384x6912xbf16>" in text and "27x16384x6912" not in text  # `remat` keeps no block's inner values.
 
