@@ -111,7 +111,7 @@ def test_draws_follow_the_softmax_and_stop_at_the_end(monkeypatch):
 def two_steps(config, devices):
     mesh, losses = Mesh(np.array(jax.devices("cpu")[:devices]), "batch"), []
     task = LanguageTask(config, mesh, None, 8)
-    shapes = _loop.state_shapes(task, tx := auto_bamsprod(20, rate_factor=8, stacked=task.stacked), mesh)
+    shapes = _loop.state_shapes(task, tx := auto_bamsprod(20, rate_factor=2, stacked=task.stacked), mesh)
     state, step = _loop._start(task, tx, shapes, None)[0], _loop.make_step(task.loss, tx, shapes)
     for _ in range(2):
         state, loss = step(state, _devices.put(TOKENS, _devices.by_rows(mesh)), 0, None)

@@ -48,8 +48,9 @@ def test_stored_run_scores_resumes_and_is_not_mixed_with_another(stored, tmp_pat
     printed = capsys.readouterr()
     assert "20/40" in printed.err and " 0/40" not in printed.err
     found = scores(printed.out)["Test"]
-    # The run began under an earlier rule, and today's takes it at least as far.
-    assert 0.95 < found["bits_per_byte"] / expected["Test"]["bits_per_byte"] < 1.01
+    # The expected score is an earlier rule's, and today's finishes the run.
+    assert found["bits_per_byte"] == pytest.approx(expected["Test"]["bits_per_byte"], rel=0.035)
+    assert found["bits_per_byte"] < expected["Half"]["bits_per_byte"] - 0.1
     assert [record["step"] for record in read_log(folder)] == [20, 40]
     test = _text.read(text).test
     per_byte = len(lm.load(folder)[1].encode(test).ids) / len(test.encode())
