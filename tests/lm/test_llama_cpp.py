@@ -42,7 +42,7 @@ def test_it_gives_our_tokens_text_and_perplexity(tmp_path, capsys, flags, kind):
     # A sentence learnt by heart leaves no near ties, which the two programs' rounding could break differently.
     (data := tmp_path / "text.txt").write_text(TEXT[:300] * 20)
     shape = "--num-layers", 1, "--num-kv-heads", 2, "--mlp-width", 512, "--vocab-size", 300, "--context", 32
-    train(tmp_path / "run", *shape, "--rate-factor", 0.3, *flags, data=data)
+    train(tmp_path / "run", *shape, *flags, data=data)
     run("export", tmp_path / "run", file := tmp_path / "model.gguf")
     kinds = [tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors]
     assert sorted(kinds) == ["F16"] * 2 + ["F32"] * 3 + [kind] * 7
