@@ -10,7 +10,17 @@ from jax.typing import ArrayLike, DTypeLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers
-from bamsprod_optax._optim.moments import EPS, average, bounded, clip, denominator, moment_dtype, value_at, zero_moments
+from bamsprod_optax._optim.moments import (
+    EPS,
+    average,
+    bounded,
+    clip,
+    denominator,
+    moment_dtype,
+    sharded_alike,
+    value_at,
+    zero_moments,
+)
 
 SMALLEST_SPIKE = 100.0  # a squared gradient, over the second moment
 ROUNDING_ERROR = 64  # in machine epsilons of a typical leaf's largest gradient
@@ -41,9 +51,8 @@ class _Shared(NamedTuple):
 
 
 def _largest(gradient: jax.Array, nu_max: jax.Array) -> layers.Results:
-    # The zeros give both terms the same type, where a `shard_map` splits only one of the two arrays.
-    terms = [lax.stop_gradient(x).astype(float) for x in (jnp.abs(gradient), nu_max)]
-    terms = [x + jnp.zeros_like(other) for x, other in zip(terms, terms[::-1], strict=True)]
+    # Both terms need one type, where a `shard_map` splits only one of the two arrays.
+    terms = list(sharded_alike(*(lax.stop_gradient(x).astype(float) for x in (jnp.abs(gradient), nu_max))))
     # One pass for both, which a CPU takes three times as fast as two of `jnp.max`.
     largest = lax.reduce(terms, [jnp.zeros((), float)] * 2, lambda a, b: list(map(lax.max, a, b)), range(nu_max.ndim))
     return (), list(layers.over_shards(lax.pmax, jnp.stack(largest)))
@@ -154,9 +163,8 @@ def scale_by_running_max(
         whole: list[layers.Shape] = [()] * len(gradients)
         largest, peak = layers.map_layers(_largest, whole, [gradients, leaves[-1]])[1] or [layers.zeros(whole)] * 2
         factors = _spike_factors(largest := bounded(largest), peak, state, b2)
-        typical = jnp.sort(factors[0] * largest)[
-            (len(largest) + (largest == 0).sum()) // 2
-        ]  # Frozen leaves do not count.
+        middle = (len(largest) + (largest == 0).sum()) // 2  # Frozen leaves do not count.
+        typical = jnp.sort(factors[0] * largest)[middle]
         now = _Shared(decay, b2, eps, max_ratio, 1 / momentum_correction, 1 / nu_correction, typical)
         options = [(nesterov, jnp.result_type(leaf)) for leaf in jax.tree.leaves(updates if params is None else params)]
         leaves, _measured = layers.map_layers(_update_leaf, whole, leaves, factors, [now], options)
