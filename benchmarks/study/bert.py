@@ -19,13 +19,17 @@ NAME, WIDTH, HEADS, DEPTH = "google/bert_uncased_L-2_H-128_A-2", 128, 2, 2
 MASK = 103  # the id of `[MASK]`
 
 
+def _encode(texts: list[bytes], length: int = CONTEXT) -> np.ndarray:
+    tokenizer = BertWordPieceTokenizer(hf_hub_download(NAME, "vocab.txt"))
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length)
+    return np.int32([tokenizer.encode(text.decode()).ids for text in texts])
+
+
 @functools.cache
 def _tokens() -> tuple[data.Splits, np.ndarray]:
     """The verses, and the word pieces that occur in them. Dropping the other embeddings only saves time."""
-    tokenizer = BertWordPieceTokenizer(hf_hub_download(NAME, "vocab.txt"))
-    tokenizer.enable_truncation(CONTEXT)
-    tokenizer.enable_padding(length=CONTEXT)
-    splits = data.verses_by_book(lambda texts: np.int32([tokenizer.encode(text.decode()).ids for text in texts]))
+    splits = data.verses_by_book(_encode)
     used = np.unique(np.concatenate([tokens for tokens, _ in splits]))  # The padding, 0, keeps its number.
     return tuple((np.int32(np.searchsorted(used, tokens)), labels) for tokens, labels in splits), used
 
@@ -44,6 +48,22 @@ def masked_words() -> data.Splits:
         return inputs, tokens[places]
 
     return tuple(masked(tokens) for tokens, _ in books())
+
+
+@functools.cache
+def _pairs() -> tuple[data.Splits, np.ndarray]:
+    """The starts of two verses, labelled 0 if the second follows the first, and the word pieces that occur in them."""
+    starts, random = _encode([text for _, text in data.verses()], CONTEXT // 2 + 1), np.random.RandomState(0)
+    used, starts = np.unique(starts, return_inverse=True)
+    first = random.permutation(len(starts) - 1)
+    labels = random.randint(2, size=len(first), dtype=np.int32)
+    second = np.where(labels, random.permutation(first), first) + 1
+    tokens = np.int32(np.hstack([starts[first, :-1], starts[second, 1:]]))
+    return tuple((tokens[part], labels[part]) for part in data.PARTS), used
+
+
+def verse_pairs() -> data.Splits:
+    return _pairs()[0]
 
 
 @functools.cache
@@ -79,12 +99,12 @@ class Block(nnx.Module):
 
 
 class Encoder(nnx.Module):
-    def __init__(self, pieces: np.ndarray, quantizer: Callable):
+    def __init__(self, pieces: np.ndarray, quantizer: Callable, segments: np.ndarray | int = 0):
         words, positions, kinds = (
             _weights()[f"embeddings.{name}_embeddings.weight"] for name in ("word", "position", "token_type")
         )
         self.words = nnx.Dict(embedding=nnx.Param(jax.device_put(words[pieces])))
-        self.positions = nnx.Dict(embedding=nnx.Param(jax.device_put(positions[:CONTEXT] + kinds[0])))
+        self.positions = nnx.Dict(embedding=nnx.Param(jax.device_put(positions[:CONTEXT] + kinds[segments])))
         self.norm = _norm("embeddings.LayerNorm")
         self.blocks = nnx.List([Block(f"encoder.layer.{index}", quantizer) for index in range(DEPTH)])
 
@@ -117,3 +137,14 @@ class MaskedWords(nnx.Module):
         table = self.encoder.words.embedding[...]
         hidden = self.encoder(tokens).sum(1, where=tokens[..., None] == len(table) - 1)
         return self.norm(jax.nn.gelu(self.dense(hidden), approximate=False)) @ table.T + self.bias[...]
+
+
+class NextVerse(nnx.Module):
+    """Ternary, with its own pretrained pooler and next-sentence head."""
+
+    def __init__(self, rngs: nnx.Rngs):
+        self.encoder = Encoder(_pairs()[1], ternary, segments=np.arange(CONTEXT) * 2 // CONTEXT)
+        self.pooler, self.head = _linear("pooler.dense"), _linear("cls.seq_relationship")
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        return self.head(jax.nn.tanh(self.pooler(self.encoder(tokens)[:, 0])))

@@ -14,6 +14,7 @@ from benchmarks.study import models
 
 Examples = tuple[np.ndarray, np.ndarray]
 Splits = tuple[Examples, Examples, Examples]
+PARTS = slice(8000, None), slice(4000), slice(4000, 8000)  # of the shuffled verses
 
 
 @functools.cache
@@ -36,7 +37,14 @@ def shifted() -> Splits:
     return (pictures[:4000], labels[:4000]), *others
 
 
-def _verses() -> list[list[bytes]]:
+@functools.cache
+def noisy() -> Splits:
+    """Fashion-MNIST at half its size, with Gaussian noise on the inputs and none on the targets."""
+    random, small = np.random.RandomState(0), (x.reshape(-1, 14, 2, 14, 2, 1).mean((2, 4)) for x, _ in fashion())
+    return tuple((np.float32(x + 0.5 * random.normal(size=x.shape)), x) for x in small)
+
+
+def verses() -> list[list[bytes]]:
     """The reference and the text of each verse of the King James Bible, from Debian's `bible-kjv`."""
     lines = subprocess.run(["bible", "-f", "gen1:1-rev22:21"], capture_output=True, check=True).stdout.splitlines()
     return [line.split(b" ", 1) for line in lines]
@@ -44,10 +52,10 @@ def _verses() -> list[list[bytes]]:
 
 def verses_by_book(encode: Callable[[list[bytes]], np.ndarray]) -> Splits:
     """Each verse, labelled by its book. `encode` gets the shuffled texts, and the first 8,000 are not trained on."""
-    verses = _verses()
-    references, texts = zip(*(verses[i] for i in np.random.RandomState(0).permutation(len(verses))), strict=True)
+    order = np.random.RandomState(0).permutation(len(all_verses := verses()))
+    references, texts = zip(*(all_verses[i] for i in order), strict=True)
     inputs, labels = encode(texts), np.unique([re.match(rb"\d?\D+", x)[0] for x in references], return_inverse=True)[1]
-    return tuple((inputs[part], np.int32(labels[part])) for part in (slice(8000, None), slice(4000), slice(4000, 8000)))
+    return tuple((inputs[part], np.int32(labels[part])) for part in PARTS)
 
 
 @functools.cache
@@ -66,7 +74,7 @@ def books() -> Splits:
 @functools.cache
 def bible() -> Splits:
     """The King James text, cut into windows that do not overlap."""
-    text = np.frombuffer(b" ".join(text for _, text in _verses()), np.uint8).astype(np.int32) - 32
+    text = np.frombuffer(b" ".join(text for _, text in verses()), np.uint8).astype(np.int32) - 32
     windows = text[: len(text) // (models.CONTEXT + 1) * (models.CONTEXT + 1)].reshape(-1, models.CONTEXT + 1)
     windows = windows[np.random.RandomState(0).permutation(len(windows))]
     return tuple((part[:, :-1], part[:, 1:]) for part in (windows[3000:], windows[:1000], windows[1000:3000]))

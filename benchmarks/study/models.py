@@ -257,3 +257,46 @@ class LSTM(nnx.Module):
         start = jnp.zeros((len(x), self.head.in_features))
         scan = nnx.scan(lambda carry, x, cell: cell(carry, x)[0], in_axes=(nnx.Carry, 1, None), out_axes=nnx.Carry)
         return self.head(scan((start, start), x.reshape(-1, 14, 56), self.cell)[1])
+
+
+class Denoiser(nnx.Module):
+    """A U-shaped MLP whose inner layers have 1-bit weights and activations, and read the skipped features too."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 128):
+        def block(inputs: int, outputs: int) -> nnx.Module:
+            linear = bnn.BinaryLinear(inputs, outputs, kernel_quantizer=scaled_sign, rngs=rngs)
+            return nnx.Sequential(Norm(inputs, rngs=rngs), linear)
+
+        self.stem, self.down = nnx.Linear(196, width, rngs=rngs), block(width, width // 2)
+        self.middle, self.up = block(width // 2, width // 2), block(width, width)
+        self.head = nnx.Linear(2 * width, 196, rngs=rngs)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        inner = self.down(outer := self.stem(x.reshape(len(x), -1)))
+        features = self.up(jnp.hstack([inner, self.middle(inner)]))
+        return jnp.tanh(self.head(jnp.hstack([outer, features]))).reshape(x.shape)
+
+
+class MixtureOfExperts(nnx.Module):
+    """A language model of the last six characters. A router picks two of its six ternary experts for each."""
+
+    def __init__(self, rngs: nnx.Rngs, width: int = 64, experts: int = 6):
+        def expert(key: jax.Array) -> nnx.Module:
+            options = dict(kernel_quantizer=ternary, input_quantizer=None, rngs=nnx.Rngs(key))
+            return nnx.Sequential(
+                bnn.BinaryLinear(width, width, **options), nnx.gelu, bnn.BinaryLinear(width, width, **options)
+            )
+
+        self.characters = nnx.Embed(CHARACTERS, 16, rngs=rngs)
+        self.stem = nnx.Sequential(nnx.Linear(6 * 16, width, rngs=rngs), nnx.RMSNorm(width, rngs=rngs))
+        self.router = nnx.Linear(width, experts, rngs=rngs)
+        self.experts = nnx.vmap(expert)(jax.random.split(rngs.params(), experts))
+        self.head = nnx.Sequential(nnx.RMSNorm(width, rngs=rngs), nnx.Linear(width, CHARACTERS, rngs=rngs))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        padded = jnp.pad(self.characters(x), ((0, 0), (5, 0), (0, 0)))
+        x = self.stem(jnp.concatenate([padded[:, shift : shift + CONTEXT] for shift in range(6)], -1))
+        logits = self.router(x)
+        gates = jax.nn.softmax(logits, where=logits >= jax.lax.top_k(logits, 2)[0][..., 1:])
+        outputs = nnx.vmap(lambda expert, x: expert(x), in_axes=(0, None))(self.experts, x)
+        return self.head(x + jnp.einsum("bte,ebtw->btw", gates, outputs))

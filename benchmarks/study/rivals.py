@@ -41,7 +41,7 @@ _ADAM_STARTS = {
 }
 # The usual rates for fine-tuning are lower.
 _ADAM_STARTS |= dict.fromkeys(
-    ("adaptation", "BERT", "masked words"), dict(rate=0.00125, real_rate=0.0025, embedding_rate=0.0025)
+    ("adaptation", "BERT", "masked words", "next verse"), dict(rate=0.00125, real_rate=0.0025, embedding_rate=0.0025)
 )
 HIGHEST_RATE = 0.02  # of the optimizers that the finder wraps
 

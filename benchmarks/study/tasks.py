@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 
 from benchmarks.study import bert, models
-from benchmarks.study.data import Splits, bible, books, fashion, pictures_alone, shifted
+from benchmarks.study.data import Splits, bible, books, fashion, noisy, pictures_alone, shifted
 
 
 def squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
@@ -62,7 +62,10 @@ TASKS = {
     "fine-tuning": Task(_TERNARY_LM, bible, 8, "loss", pretraining=Pretraining(bible, "float"), soft_start=True),
     "adaptation": Task(models.Mixer, shifted, 32, "accuracy", pretraining=Pretraining(fashion, "quantized")),
     "BERT": Task(bert.Classifier, bert.books, 16, "accuracy"),
-    "masked words": Task(bert.MaskedWords, bert.masked_words, 32, "loss", held_out=True),
-    "large batch": Task(models.GatedMLP, bible, 64, "loss", held_out=True),
-    "LSTM": Task(models.LSTM, fashion, 32, "accuracy", held_out=True),
+    "masked words": Task(bert.MaskedWords, bert.masked_words, 32, "loss"),
+    "large batch": Task(models.GatedMLP, bible, 64, "loss"),
+    "LSTM": Task(models.LSTM, fashion, 32, "accuracy"),
+    "next verse": Task(bert.NextVerse, bert.verse_pairs, 16, "accuracy", held_out=True),
+    "denoiser": Task(models.Denoiser, noisy, 256, "loss", 2000, loss=squared_error, held_out=True),
+    "experts": Task(models.MixtureOfExperts, bible, 8, "loss", held_out=True),
 }
