@@ -380,10 +380,13 @@ KERNEL void poison(int nan, int infinity, size_t examples, size_t size, const fl
     for (size_t example = 0; example < examples; example++, input += size) {
         int is_bad = 0;
         for (size_t i = 0; i < size; i++) {
-            int32_t bits = magnitude_bits(input[i]);
-            is_bad |= !nan ? bits == INFINITY_BITS : bits > INFINITY_BITS - infinity;
+            int32_t magnitude = magnitude_bits(input[i]);
+            is_bad |= !nan ? magnitude == INFINITY_BITS : magnitude > INFINITY_BITS - infinity;
         }
-        result[example] = is_bad ? NAN : 0.0f;
+        /* Under fast maths, GCC 13 and later drop a NaN that they can see. */
+        volatile int32_t hidden = is_bad ? INT32_MAX : 0;
+        int32_t bits = hidden;
+        memcpy(result + example, &bits, sizeof bits);
     }
 }
 
