@@ -1,8 +1,13 @@
 """Changes one part of `auto_bamsprod` at a time, and measures it where that part should matter."""
 
+import argparse
 import contextlib
 import functools
+import json
+import multiprocessing
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -14,17 +19,17 @@ from benchmarks import probes
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
 from benchmarks.counterexamples import MORE_PROBLEMS, PROBLEMS, play
-from benchmarks.study import training
+from benchmarks.study import models, training
 from benchmarks.study.rivals import OURS, RIVALS
 from benchmarks.study.tasks import TASKS
 
-SEEDS = 201, 202, 203  # on validation data
+SEEDS = range(201, 217)  # on validation data
 DEFAULT = "none"
-
-
-def _task(name: str, steps: int = 1000) -> float:
-    runs = training.train(TASKS[name], RIVALS[OURS], steps, training.PLAIN, [({}, seed) for seed in SEEDS])
-    return np.mean([run[TASKS[name].score] for run in runs])
+_wide = functools.partial(models.Transformer, models.SignBlock, width=256)
+RUNS = {name: (task, 1000) for name, task in TASKS.items() if not task.held_out} | {
+    "1-bit LM of width 256": (TASKS["1-bit LM"]._replace(model=_wide), 1000),
+    "ternary LM at 16,000 steps": (TASKS["ternary LM"], 16_000),
+}
 
 
 def _wrong_signs(prefix: str, rate_factor: float = 1.0) -> float:
@@ -33,12 +38,11 @@ def _wrong_signs(prefix: str, rate_factor: float = 1.0) -> float:
     return 100 * np.mean([play(tx, problem, (8, 8), 100_000)[0] > 0 for problem in problems])
 
 
-MEASURES: dict[str, Callable[[], float]] = {name: functools.partial(_task, name) for name in TASKS} | {
-    "TCN, 16,000 steps": functools.partial(_task, "TCN", 16_000),
+PROBES: dict[str, Callable[[], float]] = {
     "wrong signs": functools.partial(_wrong_signs, "Theorem"),
     "Reddi": functools.partial(_wrong_signs, "Reddi", 8),
     "recovery": lambda: probes.recovery(bo.auto_bamsprod).min(),
-    "kept": lambda: 100 * probes.kept_accuracy(bo.auto_bamsprod).mean(),
+    "kept": lambda: 100 * np.sort(probes.kept_accuracy(bo.auto_bamsprod, 102))[:5].mean(),
     "bias drift": lambda: probes.bias_drift(bo.auto_bamsprod),
     "large weights": lambda: probes.relative_error(bo.auto_bamsprod),
 }
@@ -52,49 +56,59 @@ def _with(name: str, **options: object) -> contextlib.AbstractContextManager:
 _set = mock.patch.multiple
 ABLATIONS = {
     "the maximum never falls": (_with("scale_by_running_max", max_ratio=None), "recovery"),
-    "no maximum": (_with("scale_by_running_max", max_ratio=1.0), "wrong signs", "1-bit LM"),
+    "no maximum": (_with("scale_by_running_max", max_ratio=1.0), "wrong signs"),
     "spikes pass whole": (_set(running_max, SMALLEST_SPIKE=1e38), "recovery"),
     "rounding error counts": (_set(running_max, ROUNDING_ERROR=0), "bias drift"),
-    "plain momentum": (_with("scale_by_running_max", nesterov=False), "1-bit LM", "autoencoder"),
+    "plain momentum": (_with("scale_by_running_max", nesterov=False), "1-bit LM", "GRU"),
     "no orthogonalization": (_with("orthogonalize", mask=False), "1-bit LM", "autoencoder"),
-    "only binary kernels are orthogonalized": (_with("orthogonalize", mask=bo.binary_mask), "mixer"),
-    "the mixing weight stays 1": (_set(auto, _mixing_weight=lambda _: 1.0), "GRU", "autoencoder"),
-    "no limit on bursts": (_with("orthogonalize", max_burst=None), "wrong signs", "text classifier"),
-    "one Newton-Schulz step": (_set(orthogonal, STEPS=1), "1-bit LM", "autoencoder"),
-    "blocks of 64": (_with("orthogonalize", block_size=64), "1-bit LM", "autoencoder"),
-    "no lower rate for wide layers": (_set(rates, FULL_RATE_WIDTH=10**9), "MLP", "autoencoder"),
-    "one rate for all full-precision layers": (_set(rates, _matrix_rate=lambda *given: given[-1]), "1-bit LM", "mixer"),
-    "no cap for sparse tables": (_set(rates, LARGEST_SPARSE_RATE=1e9), "text classifier"),
-    "no cap for matrices": (_set(rates, LARGEST_MATRIX_RATE=1e9), "GRU"),
+    "only binary kernels are orthogonalized": (_with("orthogonalize", mask=bo.binary_mask), "mixer", "GRU"),
+    "long tables are orthogonalized too": (_with("orthogonalize", mask=True), "masked words"),
+    "the mixing weight stays 1": (_set(auto, _mixing_weight=1.0), "GRU", "autoencoder"),
+    "the mixing weight stays 0.5": (_set(auto, _mixing_weight=0.5), "1-bit LM"),
+    "no limit on bursts": (_with("orthogonalize", max_burst=None), "wrong signs"),
+    "two Newton-Schulz steps": (_set(orthogonal, STEPS=2), "autoencoder"),
+    "blocks of 16": (_with("orthogonalize", block_size=16), "1-bit LM"),
+    "no lower rate for wide layers": (_set(rates, FULL_RATE_WIDTH=10**9), "1-bit LM of width 256"),
+    "one rate for all full-precision layers": (_set(rates, _matrix_rate=lambda *given: given[-1]), "1-bit LM"),
+    "no higher rate for sparse tables": (_set(rates, _active_fraction=lambda _: 1.0), "BERT"),
+    "no cap on a matrix's rate": (_set(rates, LARGEST_MATRIX_RATE=1e9), "GRU", "text classifier"),
     "no least rate for large weights": (_set(rates, SMALLEST_RELATIVE_RATE=0), "large weights"),
-    "every bound is 1": (_with("project_latent_weights", relative_bound=None), "GRU", "mixer"),
-    "no finder: the factor is 1": (_set(finder, FIRST_ESTIMATE=1.0), "fine-tuning", "ViT", "kept"),
-    "the bound is not multiplied": (_set(finder, BOOST=1.0), "1-bit LM", "mixer"),
-    "one factor for all layers": (_set(finder, LEAST_BINARY_RATIO=1.0), "fine-tuning"),
+    "every bound is 1": (_with("project_latent_weights", relative_bound=None), "fine-tuning"),
+    "no finder: the factor is 1": (_set(finder, FIRST_ESTIMATE=1.0), "fine-tuning", "kept"),
+    "the bound is not multiplied": (_set(finder, BOOST=1.0), "1-bit LM"),
+    "the factor may jump": (_set(finder, LARGEST_GROWTH=1e9), "kept"),
+    "binary kernels get the same factor": (_set(finder, LEAST_BINARY_RATIO=1.0), "fine-tuning"),
+    "their factor is the plain square": (_set(finder, LEAST_BINARY_RATIO=0.0), "masked words"),
     "sparse samples count in full": (_set(finder, FEWEST_CARRIERS=1), "BERT"),
     "vanishing gradients count": (_set(finder, SMALLEST_NORM=0.0), "kept"),
-    "the sums' memory does not grow": (_set(finder, MEMORY_FRACTION=0.0), "wrong signs", "Reddi"),
-    "the search never ends": (_set(auto, steps_before_decay=lambda *_: None), "1-bit LM", "kept", "adaptation"),
-    "a linear decay": (_set(schedule, DECAY_POWER=1.0), "autoencoder", "fine-tuning"),
-    "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "TCN, 16,000 steps"),
+    "the sums never forget": (_set(finder, DECAY=1.0), "Reddi"),
+    "the cosine spans the whole run": (_set(schedule, DECAY_FRACTION=1.0), "GRU", "large batch"),
+    "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "ternary LM at 16,000 steps"),
 }
 
 
-def title(name: str) -> str:
-    return f"{name}, {task.score}" if (task := TASKS.get(name.removesuffix(", 16,000 steps"))) else name
-
-
-def measure(patch: contextlib.AbstractContextManager, name: str) -> dict[str, float]:
+def measure(change: str, name: str) -> dict[str, list[float]]:
+    """Each seed's score on a task, or a probe's one value."""
     jax.clear_caches()  # Compiled programs hold the constants of the last change.
-    with patch:
-        return {"value": round(float(MEASURES[name]()), 4)}
+    with contextlib.nullcontext() if change == DEFAULT else ABLATIONS[change][0]:
+        if name in PROBES:
+            with jax.default_device(jax.devices("cpu")[0]):  # They are long chains of tiny steps.
+                return {"values": [round(float(PROBES[name]()), 4)]}
+        task, steps = RUNS[name]
+        runs = training.train(task, RIVALS[OURS], steps, training.PLAIN, [({}, seed) for seed in SEEDS])
+        return {"values": [run[task.score] for run in runs]}
 
 
 if __name__ == "__main__":
-    cases = {
-        f"{change}: {name}": functools.partial(measure, each, name)
-        for label, (patch, *names) in ABLATIONS.items()
-        for name in names
-        for change, each in ((DEFAULT, contextlib.nullcontext()), (label, patch))
-    }
-    record(RESULTS / "ablations.json", describe(), cases)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS / "ablations.json")
+    parser.add_argument("--processes", type=int, default=1)
+    args = parser.parse_args()
+    done = json.loads(args.results.read_text())["cases"] if args.results.exists() else {}
+    pairs = [
+        (change, name) for label, (_, *names) in ABLATIONS.items() for name in names for change in (DEFAULT, label)
+    ]
+    pairs = sorted(set(pairs), key=lambda pair: (-RUNS.get(pair[1], (None, 0))[1], pair))  # The longest start first.
+    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
+        cases = {key: pool.submit(measure, *pair).result for pair in pairs if (key := ": ".join(pair)) not in done}
+        record(args.results, describe(), cases)

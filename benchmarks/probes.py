@@ -69,10 +69,14 @@ def converged() -> dict:
     return fit(adam, FRESH, 1500)
 
 
-def kept_accuracy(make: Make) -> jax.Array:
-    """The converged classifier's accuracy after 300 more steps on only 100 digits, for eight such sets."""
+def kept_accuracy(make: Make, runs: int = 17) -> jax.Array:
+    """The converged classifier's accuracy after 300 more steps on only 100 digits. Runs take 17 such sets in turn."""
     start, parts = converged(), np.arange(len(LABELS)) // 100
-    return jax.vmap(lambda part: accuracy(fit(make, start, 300, lambda _: parts == part)))(jnp.arange(8))
+
+    def run(index: jax.Array) -> jax.Array:
+        return accuracy(fit(make, start, 300, lambda _: parts == index % 17, seed=index // 17))
+
+    return jax.lax.map(run, jnp.arange(runs))
 
 
 def rare_accuracy(make: Make, odds: Callable) -> jax.Array:

@@ -200,13 +200,16 @@ def _speed_h100(cases: dict) -> dict[str, Table]:
 
 def _ablations(cases: dict) -> dict[str, Table]:
     def row(change: str, name: str, is_first: bool) -> list[str]:
-        values = (cases[f"{each}: {name}"]["value"] for each in (ablations.DEFAULT, change))
-        return [change * is_first, ablations.title(name), *(f"{value:.4g}" for value in values)]
+        default, changed = (np.array(cases[f"{each}: {name}"]["values"]) for each in (ablations.DEFAULT, change))
+        task = ablations.RUNS[name][0] if name in ablations.RUNS else None
+        margin = tables.margin(task.sign * (default - changed), task.score) if task else ""
+        means = (f"{values.mean():.4g}" for values in (default, changed))
+        return [change * is_first, f"{name}, {task.score}" if task else name, *means, margin]
 
     rows = [
         row(change, name, name == names[0]) for change, (_, *names) in ablations.ABLATIONS.items() for name in names
     ]
-    return {"ablations": [["Change", "Measure", "Default", "Changed"], *rows]}
+    return {"ablations": [["Change", "Measure", "Default", "Changed", "The default's margin"], *rows]}
 
 
 def _conversion_optimizer(adam: dict, cases: dict) -> dict[str, Table]:

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 import optax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from bamsprod_optax._optim import layers, masks
 from bamsprod_optax._optim.averaging import track_average
@@ -13,14 +13,12 @@ from bamsprod_optax._optim.projection import project_latent_weights
 from bamsprod_optax._optim.rates import scale_by_layer_rates
 from bamsprod_optax._optim.rounding import with_dithering
 from bamsprod_optax._optim.running_max import scale_by_running_max
-from bamsprod_optax._optim.schedule import check_total_steps, scale_by_auto_schedule, steps_before_decay
+from bamsprod_optax._optim.schedule import scale_by_auto_schedule
 
 
-def _mixing_weight(total_steps: int | None) -> optax.Schedule:
-    """The orthogonal factor's part of a step. It helps most early in a run, so it starts at 1 and falls."""
-    if total_steps is None:
-        return lambda step: 0.5 + 0.5 / (1 + step / 300)
-    return lambda step: jnp.maximum(1 - step / total_steps, 0)
+def _mixing_weight(step: ArrayLike) -> ArrayLike:
+    """The orthogonal factor's part of a step. It helps most early in a run, so it falls from 1 toward a half."""
+    return 0.5 + 0.5 / (1 + step / 300)
 
 
 def auto_bamsprod(
@@ -64,16 +62,15 @@ def auto_bamsprod(
         >>> print(loss(params))
         0.0
     """
-    check_total_steps(total_steps)
     longest_step = optax.chain(
         scale_by_running_max(b1=0.8, b2=0.99, max_ratio=3.0, nesterov=True, mu_dtype=mu_dtype, nu_dtype=jnp.bfloat16),
-        orthogonalize(_mixing_weight(total_steps), binary=binary, stacked=stacked),
+        orthogonalize(_mixing_weight, binary=binary, stacked=stacked),
         add_weight_decay(weight_decay, mask),
         scale_by_layer_rates(box=None, binary=binary, stacked=stacked),
     )
     return with_dithering(
         optax.chain(
-            find_learning_rate(longest_step, steps_before_decay(total_steps, schedule), binary=binary, stacked=stacked),
+            find_learning_rate(longest_step, binary=binary, stacked=stacked),
             scale_by_auto_schedule(total_steps, schedule=schedule, rate_factor=rate_factor, warm_up=False),
             project_latent_weights(binary, relative_bound=2.0, stacked=stacked),
             *([track_average()] if total_steps is None and schedule is None else []),

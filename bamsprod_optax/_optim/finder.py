@@ -5,16 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
 
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers, masks
 from bamsprod_optax._optim.layers import SAMPLES
 from bamsprod_optax._optim.moments import bounded
 
-FIRST_ESTIMATE = 0.012
+FIRST_ESTIMATE, LARGEST_GROWTH = 0.012, 1.5  # The second is for one step.
 BOOST = 5.5  # The bound is a lower one, and a loose one under noise.
-SHORTEST_MEMORY, MEMORY_FRACTION = 200, 0.2  # of the sums: so many steps, or that fraction of the steps so far
+DECAY = 0.995  # of the sums and of the largest norm
 FEWEST_CARRIERS = 32  # the effective number of entries in a sample that counts in full
 SMALLEST_NORM = 0.25  # of a gradient that counts, over the largest that is remembered
 LEAST_BINARY_RATIO = 0.25  # of the binary kernels' factor to the others'
@@ -27,7 +26,7 @@ class FindLearningRateState(NamedTuple):
     updates_seen: jax.Array
     estimate: jax.Array  # the factor on the steps of full-precision parameters
     gain: jax.Array  # the sum of `<gradient, origin - weights>`
-    largest_norm: jax.Array  # of the gradients, fading with the sums' memory
+    largest_norm: jax.Array  # of the gradients, fading with the sums
     step_size: jax.Array  # the mean RMS of each layer's inner steps
     origin: jax.Array  # the first weights, at `SAMPLES` entries of each layer
     gradient_sum: jax.Array  # at the same entries
@@ -39,53 +38,54 @@ def binary_factor(estimate: jax.Array) -> jax.Array:
 
 
 def _sample_layer(gradient: jax.Array, weights: jax.Array) -> layers.Results:
-    """The gradient is scaled, so that sums over the sample estimate sums over the layer.
+    return (), [layers.sample(gradient), layers.sample(weights), jnp.asarray(layers.size(weights) / SAMPLES, float)]
+
+
+def _weighted(samples: jax.Array, scale: jax.Array) -> jax.Array:
+    """Scales each layer's row of sampled gradients, so that sums over the row estimate sums over the layer.
 
     A few entries, such as one common word of an embedding, must not speak for thousands. If they carry the sample, it
     counts for less.
     """
-    entries, scale = bounded(layers.sample(gradient)), layers.size(weights) / SAMPLES
-    squares = jnp.square(entries).sum()
-    carriers = jnp.where(squares > 0, jnp.square(jnp.abs(entries).sum()) / squares, 0)
+    squares = jnp.square(samples).sum(1)
+    carriers = jnp.where(squares > 0, jnp.square(jnp.abs(samples).sum(1)) / squares, 0)
     trust = jnp.minimum(carriers / FEWEST_CARRIERS, 1) ** 2
-    return (), [entries * jnp.maximum(scale * trust, min(scale, 1)), layers.sample(weights)]
+    return samples * jnp.maximum(scale * trust, jnp.minimum(scale, 1))[:, None]
 
 
-def _screened(gradient: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The gradient as the sums count it, and the new largest norm.
+def _screen(norm: jax.Array, largest_norm: jax.Array, seen: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The weight of a gradient of that norm in the sums, and the new largest norm.
 
     One huge gradient would swamp the sums, so that norm may only double in a step. The first gradient has none before
     it, so it only sets the limit for the second. A gradient that has all but vanished, as on data that is learnt by
     heart, still points one way, but is no reason for longer steps.
     """
-    norm = jnp.abs(gradient).sum()
     allowed = jnp.where(largest_norm > 0, jnp.minimum(norm, 2 * largest_norm), norm)
     largest_norm = jnp.where(seen <= 2, allowed, jnp.maximum(allowed, largest_norm))
-    return gradient * jnp.where((seen > 1) & (allowed > SMALLEST_NORM * largest_norm), allowed / norm, 0), largest_norm
+    return jnp.where((seen > 1) & (allowed > SMALLEST_NORM * largest_norm), allowed / norm, 0), largest_norm
 
 
-def _search(state: FindLearningRateState, gradient: jax.Array, weights: jax.Array, is_over: jax.Array) -> Any:
+def _search(state: FindLearningRateState, gradient: jax.Array, weights: jax.Array) -> FindLearningRateState:
     """The state after one more gradient. The arrays have a row of samples for each layer."""
     seen = jnp.asarray(optax.safe_increment(state.updates_seen))
     origin = jnp.where(seen == 1, weights, state.origin.reshape(weights.shape))
-    decay = 1 - 1 / jnp.maximum(SHORTEST_MEMORY, MEMORY_FRACTION * seen.astype(float))
-    gradient, largest_norm = _screened(gradient, decay * state.largest_norm, seen)
-    gain = decay * state.gain + (gradient * (origin - weights)).sum()
-    gradient_sum = decay * state.gradient_sum.reshape(gradient.shape) + gradient
+    weight, largest_norm = _screen(jnp.abs(gradient).sum(), DECAY * state.largest_norm, seen)
+    gain = DECAY * state.gain + weight * (gradient * (origin - weights)).sum()
+    gradient_sum = DECAY * state.gradient_sum.reshape(gradient.shape) + weight * gradient
     cost = (state.step_size * jnp.abs(gradient_sum).sum(1)).sum()
-    estimate = jnp.clip(jnp.where((cost > 0) & ~is_over, BOOST * gain / cost, 0), state.estimate, 1)
+    # Weights travel on while gradients are screened out, so the next that counts can give a far higher bound.
+    bound = jnp.where((cost > 0) & (weight > 0), BOOST * gain / cost, 0)
+    estimate = jnp.clip(bound, state.estimate, jnp.minimum(LARGEST_GROWTH * state.estimate, 1))
     vectors = state.step_size, origin.ravel(), gradient_sum.ravel()
     return FindLearningRateState(state.inner_state, seen, estimate, gain, largest_norm, *vectors)
 
 
 def _scale(is_binary: bool, step: jax.Array, factor: jax.Array, binary: jax.Array) -> layers.Results:
-    rms = jnp.sqrt(jnp.square(layers.sample(step)).mean())
-    return [(binary if is_binary else factor).astype(step.dtype) * step], [rms]
+    return [(binary if is_binary else factor).astype(step.dtype) * step], [layers.sample(step)]
 
 
 def find_learning_rate(
     optimizer: optax.GradientTransformation,
-    search_steps: ArrayLike | None = None,
     *,
     binary: masks.Mask = None,
     stacked: layers.Stacked = None,
@@ -98,8 +98,6 @@ def find_learning_rate(
 
     Args:
         optimizer: Any transformation from gradients to steps.
-        search_steps: The factor is fixed after so many updates. End the search where a schedule starts to fall, since
-            the factor would make up for it.
         binary: Which leaves are binary; see `binary_mask`. A low factor is up to 4 times lower for them.
         stacked: How many leading axes count layers; see `auto_bamsprod`.
 
@@ -114,8 +112,6 @@ def find_learning_rate(
     """
     if not isinstance(optimizer, optax.GradientTransformation):
         raise TypeError(f"`optimizer` is {optimizer!r}, but must be a transformation, such as `optax.adam(0.1)`.")
-    if search_steps is not None:
-        _checks.in_range("search_steps", search_steps, 0)
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: optax.Params) -> FindLearningRateState:
@@ -134,16 +130,13 @@ def find_learning_rate(
         layers.check_length(state.step_size, stacks)
         samples = layers.map_layers(_sample_layer, stacks, [jax.tree.leaves(updates), jax.tree.leaves(params)])[1]
         if samples:
-            is_over = state.updates_seen.astype(float) >= jnp.asarray(
-                jnp.inf if search_steps is None else search_steps, float
-            )
-            state = _search(state, samples[0], samples[1], is_over)
+            gradient, weights, scale = samples
+            state = _search(state, _weighted(bounded(gradient), scale), weights)
             # The search reads only earlier steps, so that no layer's step is stored while it waits for the others.
             factors = state.estimate, binary_factor(state.estimate)
-            (steps,), (rms,) = layers.map_layers(_scale, stacks, [steps], (), factors, list(zip(flags)))
-            state = state._replace(
-                step_size=state.step_size + (rms - state.step_size) / state.updates_seen.astype(float)
-            )
+            (steps,), (sampled,) = layers.map_layers(_scale, stacks, [steps], (), factors, list(zip(flags)))
+            change = jnp.sqrt(jnp.square(sampled).mean(1)) - state.step_size
+            state = state._replace(step_size=state.step_size + change / state.updates_seen.astype(float))
         return jax.tree.unflatten(structure, steps), state._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -13,6 +13,7 @@ from bamsprod_optax._optim.moments import average, denominator, moment_dtype, va
 
 COEFFICIENTS, STEPS = (3.4445, -4.775, 2.0315), 3  # The coefficients are Muon's (Jordan et al., 2024).
 BURST_DECAY, LARGEST_SQUARE = 0.98, 1e8
+LARGEST_ASPECT = 16  # of a full-precision matrix. A longer one is a table over a vocabulary, and gains nothing.
 FADE = 0.25  # the fraction of `max_burst` over which the orthogonal factor fades out
 
 
@@ -65,14 +66,14 @@ def _blend(block: jax.Array, weight: jax.Array) -> jax.Array:
     return _large_product("ij,jk->ik", mixer, block)
 
 
-def _orthogonalize_layer(
-    block_size: int, update: jax.Array, burst: jax.Array, weight: jax.Array, max_burst: jax.Array
-) -> layers.Results:
-    u = update.astype(moment_dtype(update))
-    squares = jnp.minimum(jnp.square(layers.sample(u)), LARGEST_SQUARE)
-    burst = average(burst, jnp.where(squares.any(), jnp.square(squares).sum() / squares.sum(), 0), BURST_DECAY)
-    weight *= jnp.clip((1 - burst / max_burst) / FADE, 0, 1)
+def _bursts(samples: jax.Array) -> jax.Array:
+    """`mean(u**4) / mean(u**2)` of each layer, from its row of samples."""
+    squares = jnp.minimum(jnp.square(samples), LARGEST_SQUARE)
+    return jnp.where(squares.any(1), jnp.square(squares).sum(1) / squares.sum(1), 0)
 
+
+def _orthogonalize_layer(block_size: int, update: jax.Array, weight: jax.Array) -> layers.Results:
+    u = update.astype(moment_dtype(update))
     rows, columns = layers.matrix_shape(update.shape)
     wide, short = u.reshape(rows, columns) if rows <= columns else u.reshape(rows, columns).T, min(rows, columns)
     size = next((size for size in range(block_size, block_size // 4, -1) if short % size == 0), short)
@@ -80,7 +81,7 @@ def _orthogonalize_layer(
         short, -1
     )
     mixed = (mixed if rows <= columns else mixed.T).reshape(update.shape).astype(update.dtype)
-    return [jnp.where(u == 0, 0, mixed)], [burst]  # Mixing must not move a weight that has no gradient.
+    return [jnp.where(u == 0, 0, mixed)], [layers.sample(u)]  # Mixing must not move a weight that has no gradient.
 
 
 def orthogonalize(
@@ -88,7 +89,7 @@ def orthogonalize(
     *,
     max_burst: float | None = 1.4,
     block_size: int = 32,
-    mask: masks.Mask = True,
+    mask: masks.Mask = None,
     binary: masks.Mask = None,
     stacked: layers.Stacked = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -103,8 +104,9 @@ def orthogonalize(
             `scale_by_running_max` that is at most about 1, unless rare large gradients carry the update.
             Orthogonalizing would shrink those, and let common small ones win. `None` sets no limit.
         block_size: The matrix's shorter side is split into blocks of up to this size, which bounds the cost.
-        mask: Which leaves to orthogonalize: a tree of bools, or a function such as `binary_mask`.
-        binary: Which leaves are binary; see `binary_mask`. It only settles what an int for `stacked` covers.
+        mask: Which leaves to orthogonalize: a tree of bools, or a function such as `binary_mask`. By default, all
+            but full-precision matrices that are over 16 times as long as wide, as word embeddings are.
+        binary: Which leaves are binary; see `binary_mask`.
         stacked: How many leading axes count layers; see `auto_bamsprod`.
 
     Examples:
@@ -127,20 +129,22 @@ def orthogonalize(
     def update(
         updates: optax.Updates, state: OrthogonalizeState, params: optax.Params | None = None, **_: object
     ) -> tuple[optax.Updates, OrthogonalizeState]:
-        (leaves, structure), stacks = jax.tree.flatten(updates), layers.of(updates, binary, stacked)[1]
-        options = [
-            (block_size,) if chosen and min(layers.matrix_shape(jnp.shape(leaf)[len(stack) :])) > 1 else None
-            for leaf, stack, chosen in zip(
-                leaves, stacks, jax.tree.leaves(masks.resolve(updates, mask, "mask")), strict=True
-            )
+        (leaves, structure), (flags, stacks) = jax.tree.flatten(updates), layers.of(updates, binary, stacked)
+        sides = [
+            sorted(layers.matrix_shape(jnp.shape(x)[len(stack) :])) for x, stack in zip(leaves, stacks, strict=True)
         ]
-        shared = [
-            jnp.asarray(x, float) for x in (value_at(share, state.step), jnp.inf if max_burst is None else max_burst)
-        ]
-        (leaves,), bursts = layers.map_layers(
-            _orthogonalize_layer, stacks, [leaves], [state.burst], shared, options, batch_from=2
+        if mask is None:
+            chosen = [flag or long <= LARGEST_ASPECT * short for flag, (short, long) in zip(flags, sides, strict=True)]
+        else:
+            chosen = jax.tree.leaves(masks.resolve(updates, mask, "mask"))
+        options = [(block_size,) if yes and short > 1 else None for yes, (short, _) in zip(chosen, sides, strict=True)]
+        fade = jnp.clip((1 - state.burst / (jnp.inf if max_burst is None else max_burst)) / FADE, 0, 1)
+        weights = jnp.asarray(value_at(share, state.step), float) * fade
+        (leaves,), samples = layers.map_layers(
+            _orthogonalize_layer, stacks, [leaves], [weights], (), options, batch_from=2
         )
+        burst = average(state.burst, _bursts(*samples), BURST_DECAY) if samples else state.burst
         step = jnp.asarray(optax.safe_increment(state.step))
-        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, *bursts or [state.burst])
+        return jax.tree.unflatten(structure, leaves), OrthogonalizeState(step, burst)
 
     return optax.GradientTransformationExtraArgs(init, update)

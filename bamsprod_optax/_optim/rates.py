@@ -10,7 +10,7 @@ from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers, masks, projection
 
 FULL_RATE_WIDTH = 64  # A wider binary layer gets a lower rate.
-LARGEST_MATRIX_RATE, LARGEST_SPARSE_RATE = 0.1, 0.17  # The second is times the root of the fraction that moves.
+LARGEST_MATRIX_RATE = 0.1
 SMALLEST_RELATIVE_RATE = 0.04  # of a full-precision layer, over the RMS of its weights
 
 
@@ -25,16 +25,18 @@ def width_factor(weights: jax.Array) -> float:
     return min(FULL_RATE_WIDTH / min(layers.matrix_shape(weights.shape)), 1) ** 0.5
 
 
+def _active_fraction(update: jax.Array) -> jax.Array:
+    """The fraction of the entries that have a gradient. Weight decay moves the others too, but by far less."""
+    return layers.mean(64 * jnp.square(update) > layers.mean(jnp.square(update)))
+
+
 def _matrix_rate(weights: jax.Array, update: jax.Array, kernel_rate: jax.Array, vector_rate: jax.Array) -> jax.Array:
     """The rate of a full-precision kernel or embedding."""
     rows, columns = layers.matrix_shape(weights.shape)
     std = jnp.sqrt(jnp.maximum(layers.mean(jnp.square(weights)) - layers.mean(weights) ** 2, 0))
     # Initializers set the variance to about 1 / inputs: the rows of a kernel, or the columns of an embedding.
     inputs = jnp.clip(std**-2, min(rows, columns), rows)
-    # The fraction of the entries that have a gradient. Weight decay moves the others too, but by far less.
-    active = layers.mean(64 * jnp.square(update) > layers.mean(jnp.square(update)))
-    # An adaptive step already lengthens for a row that is seldom used.
-    rate = jnp.minimum(kernel_rate / inputs / active, LARGEST_SPARSE_RATE * jnp.sqrt(active))
+    rate = kernel_rate / inputs / _active_fraction(update)
     # A stack of biases or of norms' scales is a matrix too. Its weights start equal, so it is held to a vector's rate.
     return jnp.minimum(rate, jnp.clip(std, vector_rate, LARGEST_MATRIX_RATE))
 

@@ -11,10 +11,9 @@ from jax.typing import ArrayLike
 from bamsprod_optax import _checks
 from bamsprod_optax._optim import layers
 
-WARM_UP_FRACTION, DECAY_FRACTION, DECAY_POWER = 0.05, 0.6, 1.35  # of a run of known length
+WARM_UP_FRACTION, DECAY_FRACTION = 0.05, 0.7  # of a run of known length
 WARM_UP_STEPS, DECAY_STEPS = 50, 300  # of a run of unknown length
 LONG_RUN = 4000  # Steps beyond which the peak falls.
-NEAR_PEAK = 0.7  # Of a schedule's peak. A cosine falls below it after 37% of its length.
 _PROBES = np.unique(np.geomspace(1, 2**30, 2000).astype(np.int32)) - 1  # steps that lie 1% apart
 
 
@@ -26,9 +25,7 @@ class ScaleByAutoScheduleState(NamedTuple):
     ended: jax.Array  # whether that update came after the schedule had fallen to 0
 
 
-def check_total_steps(total_steps: int | None) -> None:
-    if total_steps is None:
-        return
+def _check_total_steps(total_steps: int) -> None:
     if callable(total_steps) or not jnp.issubdtype(jnp.result_type(total_steps), jnp.integer):
         raise TypeError(
             f"`total_steps` is {total_steps}, but must be an int. This optimizer takes no learning rate; "
@@ -37,8 +34,7 @@ def check_total_steps(total_steps: int | None) -> None:
     _checks.in_range("total_steps", total_steps, 1)
 
 
-def _peak_and_its_end(schedule: optax.Schedule) -> tuple[jax.Array, jax.Array]:
-    """A schedule's highest value, and the last step at which it is near that."""
+def _peak(schedule: optax.Schedule) -> jax.Array:
     if not callable(schedule):
         raise TypeError(
             f"`schedule` is {schedule}, but must be a function of the step. For a number, use `rate_factor`. Under "
@@ -46,18 +42,9 @@ def _peak_and_its_end(schedule: optax.Schedule) -> tuple[jax.Array, jax.Array]:
         )
     _checks.in_range("schedule", schedule, 0)
     with jax.ensure_compile_time_eval():
-        values = jnp.asarray(jax.vmap(schedule)(jnp.asarray(_PROBES)), float)
-        peak = jnp.nanmax(values)
-        end = jnp.where(values >= NEAR_PEAK * peak, _PROBES, 0).max()
+        peak = jnp.nanmax(jnp.asarray(jax.vmap(schedule)(jnp.asarray(_PROBES)), float))
     _checks.in_range("schedule's peak", peak, 0, open_low=True)
-    return peak, end
-
-
-def steps_before_decay(total_steps: int | None, schedule: optax.Schedule | None) -> ArrayLike | None:
-    """Where the schedule starts to fall toward an end, if it has one."""
-    if schedule is not None:
-        return _peak_and_its_end(schedule)[1]
-    return None if total_steps is None else (1 - DECAY_FRACTION) * jnp.asarray(total_steps, float)
+    return peak
 
 
 def _built_in(step: jax.Array, total_steps: int | None) -> tuple[ArrayLike, ArrayLike]:
@@ -66,7 +53,7 @@ def _built_in(step: jax.Array, total_steps: int | None) -> tuple[ArrayLike, Arra
         return (1 + step / DECAY_STEPS) ** -0.5, 1 / WARM_UP_STEPS
     total = jnp.asarray(total_steps, float)
     peak, left = jnp.minimum(jnp.sqrt(LONG_RUN / total), 1), (total - step) / (DECAY_FRACTION * total)
-    return peak * jnp.clip(left, 0, 1) ** DECAY_POWER, peak / (WARM_UP_FRACTION * total)
+    return peak * jnp.sin(jnp.pi / 2 * jnp.clip(left, 0, 1)) ** 2, peak / (WARM_UP_FRACTION * total)
 
 
 def _scale(update: jax.Array, factor: jax.Array) -> layers.Results:
@@ -86,8 +73,8 @@ def scale_by_auto_schedule(
     raised goes on from its checkpoint with a warm-up, not with a jump.
 
     Args:
-        total_steps: The number of updates. The schedule falls to 0 over the last 60% of them. With `None`, it falls as
-            `(1 + step / 300) ** -0.5`.
+        total_steps: The number of updates. The schedule is a cosine over the last 70% of them. With `None`, it falls
+            as `(1 + step / 300) ** -0.5`.
         schedule: Replaces the built-in schedule. It gives only the shape, since it is divided by its peak.
         rate_factor: Multiplies either schedule.
         warm_up: Whether the built-in schedule starts from 0. After `find_learning_rate` it need not.
@@ -97,11 +84,12 @@ def scale_by_auto_schedule(
         >>> print(f"{tx.update(jnp.array(1.0), tx.init(None))[0]:.2f}")
         -0.20
     """
-    check_total_steps(total_steps)
+    if total_steps is not None:
+        _check_total_steps(total_steps)
     _checks.in_range("rate_factor", rate_factor, 0)
     if schedule is not None and total_steps is not None:
         raise ValueError("`schedule` replaces the one that `total_steps` sets. Pass only one of them.")
-    peak = 1.0 if schedule is None else _peak_and_its_end(schedule)[0]
+    peak = 1.0 if schedule is None else _peak(schedule)
 
     def init(params: optax.Params) -> ScaleByAutoScheduleState:
         return ScaleByAutoScheduleState(jnp.zeros((), jnp.int32), jnp.zeros((), float), jnp.zeros((), bool))

@@ -99,7 +99,7 @@ def _bamsprod(steps: int, stacked: Any, b1: float, b2: float, decay: float, warm
 def _found(optimizer: Callable[[Any], Transformation]) -> Callable[..., Transformation]:
     """An optimizer inside the finder, as docs/optax.md shows it."""
     return lambda steps, stacked: optax.chain(
-        bo.find_learning_rate(optimizer(stacked), 0.4 * steps, stacked=stacked),
+        bo.find_learning_rate(optimizer(stacked), stacked=stacked),
         optax.scale_by_schedule(cosine(1.0, 0.0, steps)),
         bo.project_latent_weights(),
     )
@@ -117,14 +117,15 @@ PRETRAINER = Rival(lambda steps, _: optax.adamw(cosine(0.005, 0.05, steps), weig
 OURS, ADAM, ANYTIME = "auto_bamsprod", "Adam", "no total_steps"
 RATE_FREE, WRAPPED = ("Prodigy", "Mechanic"), ("Adam in the finder", "bamsprod in the finder")
 _SOME = "MLP", "1-bit LM", "ternary LM", "mixer", "GRU"
+_WRAPPED_ON = "MLP", "1-bit LM", "ViT", "fine-tuning", "adaptation"
 RIVALS = {
     ADAM: Rival(_adam, (5, 2), tuple(LADDERS)),
     OURS: Rival(lambda steps, stacked: bo.auto_bamsprod(steps, stacked=stacked)),
     "Prodigy": Rival(lambda steps, _: clipped(contrib.prodigy(cosine(1.0, 0.05, steps)))),
     "Mechanic": Rival(lambda steps, _: clipped(contrib.mechanize(optax.adam(cosine(1.0, 0.05, steps))))),
     ANYTIME: Rival(lambda _, stacked: bo.auto_bamsprod(stacked=stacked), (0,), result=bo.averaged_params),
-    WRAPPED[0]: Rival(_found(lambda _: optax.adam(HIGHEST_RATE)), (0,)),
-    WRAPPED[1]: Rival(_found(lambda stacked: bo.bamsprod(HIGHEST_RATE, stacked=stacked)), (0,)),
+    WRAPPED[0]: Rival(_found(lambda _: optax.adam(HIGHEST_RATE)), (0,), tasks=_WRAPPED_ON),
+    WRAPPED[1]: Rival(_found(lambda stacked: bo.bamsprod(HIGHEST_RATE, stacked=stacked)), (0,), tasks=_WRAPPED_ON),
     "Muon": Rival(_muon, (5,), tuple(LADDERS), tasks=_SOME),
     "bamsprod": Rival(_bamsprod, (5,), tuple(LADDERS)[:-1], tasks=_SOME),
 }

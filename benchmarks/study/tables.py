@@ -22,7 +22,7 @@ def _mean(values: np.ndarray, score: str, sign: str = "") -> str:
     return f"{mean:{sign}.{digits}f} ± {half:.{digits}f}"
 
 
-def _margin(values: np.ndarray, score: str) -> str:
+def margin(values: np.ndarray, score: str) -> str:
     mean, half = interval(values)
     return f"**{_mean(values, score, '+')}**" if abs(mean) > half else _mean(values, score, "+")
 
@@ -39,7 +39,7 @@ def _table(study: Iterable[Outcomes], head: Iterable[str], cells: Callable, budg
 def _gain(found: Outcomes, run: tuple, over: tuple) -> str:
     """The margin of one run over another, or nothing if either was not made."""
     made = all((*key, PLAIN)[:3] in found.runs for key in (run, over))
-    return _margin(found.gain(run, over), found.task.score) if made else ""
+    return margin(found.gain(run, over), found.task.score) if made else ""
 
 
 def _score(found: Outcomes, optimizer: str, steps: int) -> str:
@@ -108,7 +108,7 @@ def wrapped(study: list[Outcomes]) -> Table:
     def cells(found: Outcomes, steps: int) -> list[str]:
         return [x for name in WRAPPED for x in (_score(found, name, steps), _gain(found, (name, steps), (ADAM, steps)))]
 
-    return _table(study, head, cells, 1)
+    return _table((found for found in study if found.lengths(WRAPPED[0])), head, cells, 1)
 
 
 def kept(study: list[Outcomes]) -> Table:

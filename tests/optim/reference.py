@@ -102,22 +102,14 @@ def full_precision_rate(w, u):
     if w.ndim == 1:
         return max(0.04, 0.04 * rms(w))
     inputs, active = np.clip(1 / w.var(), min(w.shape), len(w)), np.mean(np.abs(u) > rms(u) / 8)
-    return max(min(2 / inputs / active, 0.17 * active**0.5, np.clip(w.std(), 0.04, 0.1)), 0.04 * rms(w))
+    return max(min(2 / inputs / active, np.clip(w.std(), 0.04, 0.1)), 0.04 * rms(w))
 
 
 class Finder:
     """Called with lists of gradients, weights and steps, it returns the factor for full-precision parameters."""
 
-    def __init__(self, search_steps=np.inf):
-        self.search_steps, self.t, self.f, self.gain, self.total, self.largest, self.sizes = (
-            search_steps,
-            0,
-            0.012,
-            0,
-            0,
-            0,
-            [],
-        )
+    def __init__(self):
+        self.t, self.f, self.gain, self.total, self.largest, self.sizes = 0, 0.012, 0, 0, 0, []
 
     def __call__(self, gradients, weights, steps):
         def counted(g):
@@ -126,11 +118,7 @@ class Finder:
             return entries * max(g.size / 512 * trust, min(g.size / 512, 1))
 
         self.t += 1
-        g, x, decay = (
-            np.array(list(map(counted, gradients))),
-            np.array(list(map(sample, weights))),
-            1 - 1 / max(200, self.t / 5),
-        )
+        g, x, decay = np.array(list(map(counted, gradients))), np.array(list(map(sample, weights))), 0.995
         norm = np.abs(g).sum()
         if self.t == 1:
             self.origin, self.largest = x, norm
@@ -139,8 +127,9 @@ class Finder:
             self.largest = allowed if self.t == 2 else max(allowed, decay * self.largest)
             g *= allowed / norm * (allowed > self.largest / 4)
             self.gain, self.total = decay * self.gain + np.sum(g * (self.origin - x)), decay * self.total + g
-            if self.t - 1 < self.search_steps:
-                self.f = np.clip(5.5 * self.gain / (np.mean(self.sizes, 0) @ np.abs(self.total).sum(1)), self.f, 1)
+            if allowed > self.largest / 4:
+                bound = self.gain / (np.mean(self.sizes, 0) @ np.abs(self.total).sum(1))
+                self.f = min(max(5.5 * bound, self.f), 1.5 * self.f, 1)
         self.sizes.append([rms(sample(step)) for step in steps])
         return self.f
 
@@ -151,6 +140,7 @@ class Layer:
     def __init__(self, w, is_binary, decay):
         self.m = self.v = self.peak = self.burst = self.rate = 0.0
         self.decay, self.bound, rows = decay, np.inf, w.size // w.shape[-1]
+        self.is_mixed = w.ndim > 1 and (is_binary or 1 / 16 <= rows / w.shape[-1] <= 16)
         if is_binary:
             size = min(max(rms(w), rows**-0.5), 1 / 3)
             self.rate, self.bound = 0.18 * size * min(64 / min(rows, w.shape[-1]), 1) ** 0.5, 2 * size
@@ -160,9 +150,10 @@ class Layer:
         self.m, self.v = 0.8 * m + 0.2 * g, np.float64((0.99 * v + 0.01 * g**2).astype(bfloat16))
         self.peak = np.float64(np.clip(peak, self.v, 3 * self.v).astype(bfloat16))
         u = (0.8 * self.m + 0.2 * g) / (1 - 0.8 ** (t + 1)) / (np.sqrt(self.peak / (1 - 0.99**t)) + 1e-16)
-        if w.ndim > 1:
+        if self.is_mixed:
+            weight *= np.clip((1.4 - self.burst) / 0.35, 0, 1)
             self.burst = 0.98 * self.burst + 0.02 * np.sum(sample(u) ** 4) / np.sum(sample(u) ** 2)
-            u = blend(u.reshape(-1, w.shape[-1]), weight * np.clip((1.4 - self.burst) / 0.35, 0, 1)).reshape(w.shape)
+            u = blend(u.reshape(-1, w.shape[-1]), weight).reshape(w.shape)
         u = u + self.decay * w
         self.rate = self.rate or full_precision_rate(w, u)
         return self.rate * u
@@ -170,15 +161,15 @@ class Layer:
 
 def auto_bamsprod(weights, gradients, total, flags, decay):
     """`weights`, `gradients` and `flags` have an entry for each leaf. No gradient may be as small as rounding error."""
-    weights, finder = list(map(np.float64, weights)), Finder(0.4 * total if total else np.inf)
+    weights, finder = list(map(np.float64, weights)), Finder()
     layers = [Layer(w, flag, decay) for w, flag in zip(weights, flags, strict=True)]
     for t, grads in enumerate(zip(*map(np.float64, gradients), strict=True), 1):
         if total:
-            left = max(total - t + 1, 0) / total
-            mixing, shape = left, min(left / 0.6, 1) ** 1.35 * min((4000 / total) ** 0.5, 1)
+            fallen = np.clip((t - 1 - 0.3 * total) / (0.7 * total), 0, 1)
+            shape = (1 + np.cos(np.pi * fallen)) / 2 * min((4000 / total) ** 0.5, 1)
         else:
-            mixing, shape = 0.5 + 150 / (299 + t), (1 + (t - 1) / 300) ** -0.5
-        steps = [layer(g, w, t, mixing) for layer, g, w in zip(layers, grads, weights, strict=True)]
+            shape = (1 + (t - 1) / 300) ** -0.5
+        steps = [layer(g, w, t, 0.5 + 150 / (299 + t)) for layer, g, w in zip(layers, grads, weights, strict=True)]
         f = finder(grads, weights, steps)
         weights = [
             np.clip(

@@ -17,6 +17,7 @@ SHAPES = {
     "wide": {"binary_kernel": (80, 130)},
     "tall": {"binary_kernel": (130, 80)},
     "table": {"embedding": (40, 16)},
+    "vocabulary": {"embedding": (140, 8)},
     "head": {"kernel": (100, 10), "bias": (10,)},
 }
 PARAMS = jax.tree.map(lambda shape: 0.1 * normal(0, *shape), SHAPES, is_leaf=lambda x: isinstance(x, tuple))
@@ -42,16 +43,16 @@ def test_agrees_with_numpy(total, decay):
     assert_close(jax.tree.leaves(history), list(map(np.array, expected)), 5e-3)
 
 
-@pytest.mark.parametrize("search_steps", [None, 9])
-def test_the_finder_agrees_with_numpy(search_steps):
-    grads = jax.tree.map(lambda g: (g.T * np.float32([1, 1, 1, 1, 1e6, 1, 0.1] + [1] * 53)).T, GRADS)
-    history, _ = trajectory(bo.find_learning_rate(optax.sign_sgd(0.1), search_steps), PARAMS, grads)
-    weights, finder, factors = list(map(np.float64, jax.tree.leaves(PARAMS))), reference.Finder(search_steps or 60), []
+def test_the_finder_agrees_with_numpy():
+    grads = jax.tree.map(lambda g: ((g.T + 0.6) * np.float32([1, 1, 1, 1, 1e6, 1, 0.1] + [1] * 53)).T, GRADS)
+    history, _ = trajectory(bo.find_learning_rate(optax.sign_sgd(0.1)), PARAMS, grads)
+    weights, finder, factors = list(map(np.float64, jax.tree.leaves(PARAMS))), reference.Finder(), []
     for now in zip(*map(np.float64, jax.tree.leaves(grads)), strict=True):
         factors.append(f := finder(now, weights, steps := [-0.1 * np.sign(g) for g in now]))
         flags = jax.tree.leaves(bo.binary_mask(PARAMS))
         weights = [w + f * max(f, 0.25) ** b * step for w, step, b in zip(weights, steps, flags, strict=True)]
-    assert len(set(factors)) > 2 and (factors[-1] == factors[9]) == bool(search_steps)
+    growth = np.exp(np.diff(np.log(factors)))
+    assert growth.max() == pytest.approx(1.5) and ((growth > 1) & (growth < 1.4)).any()
     assert_close(jax.tree.leaves(row(history, -1)), weights, 1e-3)
 
 
@@ -108,11 +109,18 @@ def test_orthogonalize_evens_out_singular_values_and_keeps_the_norm(shape):
     assert_close(update(bo.orthogonalize(0.0), kernel(u), kernel(u * 0)), kernel(u))
 
 
+def test_a_vocabularys_table_is_orthogonalized_only_on_request_and_a_stack_is_no_table():
+    u = {"table": normal(0, 200, 8) + 1, "binary_kernel": normal(0, 200, 8) + 1, "stack": normal(0, 25, 8, 8) + 1}
+    usual, every = (update(bo.orthogonalize(mask=mask, stacked={"stack": 1}), u) for mask in (None, True))
+    assert_close(usual, every | {"table": u["table"]})
+    assert all(np.abs(every[name] - u[name]).max() > 0.5 for name in u)
+
+
 def test_the_orthogonal_factor_fades_while_large_entries_carry_the_update():
     u = 0.1 * normal(0, 8, 8)
     u[0, 0] = 2
     history, _ = trajectory(bo.orthogonalize(0.5, max_burst=1.4), kernel(u * 0), kernel(np.tile(u, (30, 1, 1))))
-    bursts = np.sum(u**4) / np.sum(u**2) * (1 - 0.98 ** np.arange(1, 31))
+    bursts = np.sum(u**4) / np.sum(u**2) * (1 - 0.98 ** np.arange(30))
     shares = 0.5 * np.clip((1.4 - bursts) / 0.35, 0, 1)
     assert shares[0] == 0.5 and shares[-1] == 0
     assert_close(history, kernel(np.cumsum([reference.blend(u, share) for share in shares], 0)), 1e-3)
@@ -175,7 +183,7 @@ def test_rate_factor_multiplies_the_step_and_metrics_show_the_rate():
     history, state = trajectory(bo.auto_bamsprod(50, rate_factor=0.5), params, jax.tree.map(np.abs, grads))
     found = jax.jit(bo.metrics)(row(history, -1), state)
     assert 0.02 < found["found_factor"] <= 1
-    assert_close(found["rate_factor"] / found["found_factor"], 0.5 * (11 / 30) ** 1.35)
+    assert_close(found["rate_factor"] / found["found_factor"], 0.5 * optax.cosine_decay_schedule(1, 35)(24))
 
 
 def test_a_run_made_longer_warms_up_again():
@@ -184,7 +192,7 @@ def test_a_run_made_longer_warms_up_again():
         history, state = trajectory(short, 0.0, ones[:done])
         factors = -np.diff(trajectory(long, history[-1], ones, state)[0], prepend=np.array(history[-2:]))
         assert_close(np.diff(factors).max(), 1 / 20, 1e-4)
-        assert_close(factors[-1], ((400 - done - 199) / 240) ** 1.35, 1e-4)
+        assert_close(factors[-1], optax.cosine_decay_schedule(1, 280)(done + 199 - 120), 1e-4)
 
 
 def test_nothing_moves_after_the_last_step():

@@ -138,4 +138,4 @@ def test_auto_bamsprod_converges_where_adam_does_not(name, shape):
     weights, _, regret = play(
         bo.auto_bamsprod(steps, rate_factor=factor), (PROBLEMS | MORE_PROBLEMS)[name], shape, steps
     )
-    assert weights.max() < 0 and regret[-1] < regret[steps // 10]
+    assert weights.max() < 0 and regret[-1] < regret[steps // 2]  # The rate may still be rising before that.

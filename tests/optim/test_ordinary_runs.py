@@ -30,8 +30,8 @@ def test_late_and_rare_classes_are_learnt_as_under_adam(odds):
 
 
 def test_a_converged_model_keeps_what_it_knew():
-    kept = probes.kept_accuracy(bo.auto_bamsprod)
-    assert accuracy(converged()) > 0.999 and kept.mean() > 0.95 and np.median(kept) > 0.965
+    kept = np.sort(probes.kept_accuracy(bo.auto_bamsprod, 102))
+    assert accuracy(converged()) > 0.999 and kept.mean() > 0.98 and kept[:5].mean() > 0.92
 
 
 def test_a_float_model_recovers_from_being_binarized():
@@ -113,6 +113,6 @@ def test_the_finder_suits_another_optimizer_to_fresh_and_converged_weights(inner
         decay = optax.scale_by_schedule(optax.cosine_decay_schedule(1, 300))
         return lambda _: optax.chain(tx, decay, bo.project_latent_weights())
 
-    found = with_decay(bo.find_learning_rate(inner, 120))
+    found = with_decay(bo.find_learning_rate(inner))
     assert accuracy(fit(found, FRESH, 300)) > 0.97
     assert probes.kept_accuracy(found).mean() > 0.95 > probes.kept_accuracy(with_decay(inner)).mean()
