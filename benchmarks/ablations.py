@@ -23,7 +23,7 @@ from benchmarks.study import models, training
 from benchmarks.study.rivals import OURS, RIVALS
 from benchmarks.study.tasks import TASKS
 
-SEEDS = range(201, 217)  # on validation data
+FIRST_SEED = 201  # Such seeds are scored on validation data.
 DEFAULT = "none"
 _wide = functools.partial(models.Transformer, models.SignBlock, width=256)
 RUNS = {name: (task, 1000) for name, task in TASKS.items() if not task.held_out} | {
@@ -87,7 +87,7 @@ ABLATIONS = {
 }
 
 
-def measure(change: str, name: str) -> dict[str, list[float]]:
+def measure(change: str, name: str, seeds: int) -> dict[str, list[float]]:
     """Each seed's score on a task, or a probe's one value."""
     jax.clear_caches()  # Compiled programs hold the constants of the last change.
     with contextlib.nullcontext() if change == DEFAULT else ABLATIONS[change][0]:
@@ -95,13 +95,14 @@ def measure(change: str, name: str) -> dict[str, list[float]]:
             with jax.default_device(jax.devices("cpu")[0]):  # They are long chains of tiny steps.
                 return {"values": [round(float(PROBES[name]()), 4)]}
         task, steps = RUNS[name]
-        runs = training.train(task, RIVALS[OURS], steps, training.PLAIN, [({}, seed) for seed in SEEDS])
+        runs = training.train(task, RIVALS[OURS], steps, training.PLAIN, [({}, FIRST_SEED + n) for n in range(seeds)])
         return {"values": [run[task.score] for run in runs]}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS / "ablations.json")
+    parser.add_argument("--seeds", type=int, default=4, help="an accelerator takes 16 at once")
     parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
     done = json.loads(args.results.read_text())["cases"] if args.results.exists() else {}
@@ -110,5 +111,9 @@ if __name__ == "__main__":
     ]
     pairs = sorted(set(pairs), key=lambda pair: (-RUNS.get(pair[1], (None, 0))[1], pair))  # The longest start first.
     with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
-        cases = {key: pool.submit(measure, *pair).result for pair in pairs if (key := ": ".join(pair)) not in done}
+        cases = {
+            key: pool.submit(measure, *pair, args.seeds).result
+            for pair in pairs
+            if (key := ": ".join(pair)) not in done
+        }
         record(args.results, describe(), cases)

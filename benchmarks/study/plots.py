@@ -17,8 +17,8 @@ STYLES = {
 
 
 def scores(study: list[Outcomes], path: Path) -> None:
-    figure = Figure(figsize=(11, 9), layout="constrained")
-    panels = list(figure.subplots(4, 4).flat)
+    figure = Figure(figsize=(11, 11), layout="constrained")
+    panels = [figure.add_subplot(5, 4, place + 1) for place in range(len(study))]
     for axes, found in zip(panels, study, strict=True):
         for name, style in STYLES.items():
             if not (steps := found.lengths(name)):
