@@ -28,7 +28,7 @@ DEFAULT = "none"
 _wide = functools.partial(models.Transformer, models.SignBlock, width=256)
 RUNS = {name: (task, 1000) for name, task in TASKS.items() if not task.held_out} | {
     "1-bit LM of width 256": (TASKS["1-bit LM"]._replace(model=_wide), 1000),
-    "ternary LM at 16,000 steps": (TASKS["ternary LM"], 16_000),
+    "TCN at 16,000 steps": (TASKS["TCN"], 16_000),
 }
 
 
@@ -78,12 +78,12 @@ ABLATIONS = {
     "the bound is not multiplied": (_set(finder, BOOST=1.0), "1-bit LM"),
     "the factor may jump": (_set(finder, LARGEST_GROWTH=1e9), "kept"),
     "binary kernels get the same factor": (_set(finder, LEAST_BINARY_RATIO=1.0), "fine-tuning"),
-    "their factor is the plain square": (_set(finder, LEAST_BINARY_RATIO=0.0), "masked words"),
+    "their factor is the plain square": (_set(finder, LEAST_BINARY_RATIO=0.0), "ternary LM"),
     "sparse samples count in full": (_set(finder, FEWEST_CARRIERS=1), "BERT"),
     "vanishing gradients count": (_set(finder, SMALLEST_NORM=0.0), "kept"),
     "the sums never forget": (_set(finder, DECAY=1.0), "Reddi"),
     "the cosine spans the whole run": (_set(schedule, DECAY_FRACTION=1.0), "GRU", "large batch"),
-    "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "ternary LM at 16,000 steps"),
+    "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "TCN at 16,000 steps"),
 }
 
 
