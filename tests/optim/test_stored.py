@@ -57,7 +57,7 @@ def test_optimizer_state_resumes(version):
     for name, (params, state) in restore(version, stored | fresh).items():
         if name in names:
             assert_equal(bo.migrate_state(stored[name][1], fresh[name][1]), state)
-            assert_close(last_kernel(name, params, state), expected[name], 1e-4 if name not in EARLIER_RULES else 3e-3)
+            assert_close(last_kernel(name, params, state), expected[name], 1e-4)
 
 
 def test_pickled_optimizer_states_resume():
