@@ -30,7 +30,7 @@ def test_statistics_by_hand():
     assert found.gain((OURS, 1000), (ADAM, 1000)).tolist() == [1, 2]
     assert found.speed_up(1000) == (pytest.approx(4**0.75), "")  # Adam's 2.5 lies a quarter of the way from 3 to 1.
     slower = [record | {"loss": 9} if record["optimizer"] == OURS else record for record in records]
-    assert analysis.Outcomes(slower, "t", TASKS["1-bit LM"]).speed_up(1000) == (1, "less than ")
+    assert analysis.Outcomes(slower, "t", TASKS["1-bit LM"]).speed_up(1000) == (0.25, "not reached: ")
 
 
 @pytest.mark.parametrize(("rounds", "rate", "b1"), [(0, 0.01, 0.8), (2, 0.04, 0.7), (9, 0.08, 0.5)])

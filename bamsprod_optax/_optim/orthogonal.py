@@ -13,7 +13,7 @@ from bamsprod_optax._optim.moments import average, denominator, moment_dtype, va
 
 COEFFICIENTS, STEPS = (3.4445, -4.775, 2.0315), 3  # The coefficients are Muon's (Jordan et al., 2024).
 BURST_DECAY, LARGEST_SQUARE = 0.98, 1e8
-LARGEST_ASPECT = 16  # of a full-precision matrix. A longer one is a table over a vocabulary, and gains nothing.
+LARGEST_ASPECT = 16  # of a full-precision matrix. A longer one is taken for a table over a vocabulary.
 FADE = 0.25  # the fraction of `max_burst` over which the orthogonal factor fades out
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import stats
 
 from benchmarks.study.rivals import ADAM, OURS, Settings
+from benchmarks.study.run import LONGEST
 from benchmarks.study.tasks import Task
 from benchmarks.study.training import PLAIN
 
@@ -43,11 +44,11 @@ class Outcomes:
     def speed_up(self, steps: int) -> tuple[float, str]:
         """Adam's steps over those in which ours first has Adam's mean score, and whether that is only a bound.
 
-        Scores are interpolated against the logarithm of the length. Beyond our shortest and longest runs, those count.
+        Scores are interpolated against the logarithm of the length. A score never reached counts as `1 / LONGEST`.
         """
         lengths = self.lengths(OURS)
         gains = [self.gain((OURS, length), (ADAM, steps)).mean() for length in lengths]
         if (first := next((index for index, gain in enumerate(gains) if gain >= 0), None)) is None:
-            return steps / lengths[-1], "less than "
+            return 1 / LONGEST, "not reached: "
         around = slice(max(first - 1, 0), first + 1)
         return steps / float(np.exp(np.interp(0, gains[around], np.log(lengths[around])))), "at least " * (first == 0)

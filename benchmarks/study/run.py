@@ -87,11 +87,12 @@ class Study:
         return found
 
     def other_lengths(self) -> None:
-        """Halves or doubles our run's length until Adam's result lies between two of them."""
+        """Halves or doubles our run's length until Adam's result lies between two of them, or doubling does harm."""
         for budget, (_, goal) in self.compare(ADAM).items():
-            steps, is_ahead = budget, self.test(OURS, budget, PLAIN, {}) >= goal
+            steps, is_ahead = budget, (last := self.test(OURS, budget, PLAIN, {})) >= goal
             while budget // SHORTEST <= (steps := steps // 2 if is_ahead else steps * 2) <= budget * LONGEST:
-                if (self.test(OURS, steps, PLAIN, {}) >= goal) != is_ahead:
+                before, last = last, self.test(OURS, steps, PLAIN, {})
+                if (last >= goal) != is_ahead or (not is_ahead and last < before):
                     break
 
     def run(self, optimizer: str) -> None:
