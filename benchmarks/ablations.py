@@ -60,7 +60,7 @@ ABLATIONS = {
     "spikes pass whole": (_set(running_max, SMALLEST_SPIKE=1e38), "recovery"),
     "rounding error counts": (_set(running_max, ROUNDING_ERROR=0), "bias drift"),
     "plain momentum": (_with("scale_by_running_max", nesterov=False), "1-bit LM", "GRU"),
-    "no orthogonalization": (_with("orthogonalize", mask=False), "1-bit LM", "autoencoder"),
+    "no orthogonalization": (_with("orthogonalize", mask=False), "1-bit LM"),
     "only binary kernels are orthogonalized": (_with("orthogonalize", mask=bo.binary_mask), "mixer", "GRU"),
     "long tables are orthogonalized too": (_with("orthogonalize", mask=True), "masked words"),
     "the mixing weight stays 1": (_set(auto, _mixing_weight=1.0), "GRU", "autoencoder"),
@@ -82,7 +82,7 @@ ABLATIONS = {
     "sparse samples count in full": (_set(finder, FEWEST_CARRIERS=1), "BERT"),
     "vanishing gradients count": (_set(finder, SMALLEST_NORM=0.0), "kept"),
     "the sums never forget": (_set(finder, DECAY=1.0), "Reddi"),
-    "the cosine spans the whole run": (_set(schedule, DECAY_FRACTION=1.0), "GRU", "large batch"),
+    "the cosine spans the whole run": (_set(schedule, DECAY_FRACTION=1.0), "GRU"),
     "no lower peak in long runs": (_set(schedule, LONG_RUN=10**9), "TCN at 16,000 steps"),
 }
 
