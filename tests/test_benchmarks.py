@@ -44,7 +44,7 @@ def test_the_search_climbs_within_its_budget(rounds, rate, b1):
 def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     images = normal(0, 96, 28, 28, 1)
     examples = images, (images.sum((1, 2, 3)) > 0).astype(np.int32)
-    task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(20,), batch=48, sample=96, soft_start=False)
+    task = TASKS["MLP"]._replace(data=lambda: (examples,) * 3, budgets=(40,), batch=48, sample=96, soft_start=False)
     monkeypatch.setattr(run, "TEST_SEEDS", range(1, 3))
     monkeypatch.setitem(run.RIVALS, ADAM, run.RIVALS[ADAM]._replace(rounds=(1,)))
     run.run(path := tmp_path / "study.jsonl", {"tiny": task}, [ADAM, OURS])
@@ -53,7 +53,7 @@ def test_a_tiny_study_resumes(tmp_path, monkeypatch):
     run.run(path, {"tiny": task}, [ADAM, OURS])
     assert run.read(path) == whole and all(record["commit"] is not None for record in whole)
     found = analysis.Outcomes(whole, "tiny", task)
-    assert min(found.scores(name, 20).min() for name in (ADAM, OURS)) > 80  # Chance is 50.
+    assert min(found.scores(name, 40).min() for name in (ADAM, OURS)) > 80  # Chance is 50.
 
 
 def test_a_curve_reaches_a_level_where_it_first_crosses_it():

@@ -135,8 +135,8 @@ def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
 def test_inside_shard_map_the_finder_samples_the_whole_kernel(spec):
     tx, steady = bo.find_learning_rate(optax.adam(0.3)), jax.tree.map(np.abs, GRADS)
-    split, whole = (result[2]["found_factor"] for result in in_shard_map(tx, spec, steady))
-    assert 0.02 < whole < 1 and 0.6 < split / whole < 1.6
+    split, whole = (optax.tree.get(result[1], "gain") for result in in_shard_map(tx, spec, steady))
+    assert whole > 0 and 0.8 < split / whole < 1.25
 
 
 @pytest.mark.parametrize("spec", [P(("a", "b"), None), P("a", "b"), P(None, "b")])

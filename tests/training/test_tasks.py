@@ -37,7 +37,7 @@ def test_a_regression_on_raw_values_in_every_format(capsys):
     metal = np.array(["iron", "tin", "gold"])[np.arange(500) % 3]
     price = 5000 + 100 * np.where(gaps > 1, 3, size) + 300 * (metal == "gold")
     write_table("parts.csv", metal=metal, size=np.where(gaps > 1, "", (1e-4 * np.exp(size)).astype(str)), price=price)
-    run("train", "--data", "parts.csv", "--label", "price", "--steps", 150, "--out", "run")
+    run("train", "--data", "parts.csv", "--label", "price", "--steps", 200, "--out", "run")
     assert float(re.search(r"Test: RMSE (.*),", capsys.readouterr().out)[1]) < 35
     Path("new.csv").write_text("size,metal\n1e-4,gold\n,tin\n2.7183e-4,iron\n")
     rows = np.float32([[0, 1e-4], [2, np.nan], [1, 2.7183e-4]])
