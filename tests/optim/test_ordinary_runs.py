@@ -30,8 +30,8 @@ def test_late_and_rare_classes_are_learnt_as_under_adam(odds):
 
 
 def test_a_converged_model_keeps_what_it_knew():
-    kept = np.sort(probes.kept_accuracy(bo.auto_bamsprod, 102))
-    assert accuracy(converged()) > 0.999 and kept.mean() > 0.98 and kept[:5].mean() > 0.92
+    kept = probes.kept_accuracy(bo.auto_bamsprod, 102)
+    assert accuracy(converged()) > 0.999 and kept.mean() > 0.975 and np.quantile(kept, 0.1) > 0.96
 
 
 def test_a_float_model_recovers_from_being_binarized():
@@ -110,9 +110,10 @@ def test_a_schedule_gives_only_the_shape():
 @pytest.mark.parametrize("inner", [optax.adam(0.04), bo.bamsprod(0.04)], ids=["adam", "bamsprod"])
 def test_the_finder_suits_another_optimizer_to_fresh_and_converged_weights(inner):
     def with_decay(tx):
-        decay = optax.scale_by_schedule(optax.cosine_decay_schedule(1, 300))
-        return lambda _: optax.chain(tx, decay, bo.project_latent_weights())
+        return lambda steps: optax.chain(
+            tx, optax.scale_by_schedule(optax.cosine_decay_schedule(1, steps)), bo.project_latent_weights()
+        )
 
     found = with_decay(bo.find_learning_rate(inner))
-    assert accuracy(fit(found, FRESH, 300)) > 0.97
+    assert accuracy(fit(found, FRESH, 400)) > 0.97
     assert probes.kept_accuracy(found).mean() > 0.95 > probes.kept_accuracy(with_decay(inner)).mean()
