@@ -200,8 +200,6 @@ def _speed_h100(cases: dict) -> dict[str, Table]:
 
 def _ablations(cases: dict) -> dict[str, Table]:
     def row(change: str, name: str, is_first: bool) -> list[str]:
-        if any(f"{each}: {name}" not in cases for each in (ablations.DEFAULT, change)):
-            return [change * is_first, name, "not run", "not run", ""]
         default, changed = (np.array(cases[f"{each}: {name}"]["values"]) for each in (ablations.DEFAULT, change))
         task = ablations.RUNS[name][0] if name in ablations.RUNS else None
         margin = tables.margin(task.sign * (default - changed), task.score) if task else ""
