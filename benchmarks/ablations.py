@@ -3,10 +3,7 @@
 import argparse
 import contextlib
 import functools
-import json
-import multiprocessing
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -103,17 +100,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS / "ablations.json")
     parser.add_argument("--seeds", type=int, default=4, help="an accelerator takes 16 at once")
-    parser.add_argument("--processes", type=int, default=1)
     args = parser.parse_args()
-    done = json.loads(args.results.read_text())["cases"] if args.results.exists() else {}
-    pairs = [
-        (change, name) for label, (_, *names) in ABLATIONS.items() for name in names for change in (DEFAULT, label)
-    ]
-    pairs = sorted(set(pairs), key=lambda pair: (-RUNS.get(pair[1], (None, 0))[1], pair))  # The longest start first.
-    with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
-        cases = {
-            key: pool.submit(measure, *pair, args.seeds).result
-            for pair in pairs
-            if (key := ": ".join(pair)) not in done
-        }
-        record(args.results, describe(), cases)
+    cases = {
+        f"{change}: {name}": functools.partial(measure, change, name, args.seeds)
+        for label, (_, *names) in ABLATIONS.items()
+        for name in names
+        for change in (DEFAULT, label)
+    }
+    record(args.results, describe(), cases)
