@@ -1,9 +1,10 @@
 """Writes a model in one of four formats, and runs the file before it keeps it."""
 
 import functools
+import importlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from bamsprod_optax import _saving
-from bamsprod_optax._deploy import checking, files, frozen, loading, one_device, rounding, stablehlo, tracing
-from bamsprod_optax._deploy.c import compiler, source
-from bamsprod_optax._deploy.dataflow import lowering, nodes
-from bamsprod_optax._deploy.onnx import model as onnx
+from bamsprod_optax._deploy import checking, frozen, loading, one_device, rounding
 from bamsprod_optax._deploy.program import Program
 from bamsprod_optax._model.calls import Call
 from bamsprod_optax._model.network import Arrays, Network
 from bamsprod_optax._quant.packed import is_packed, with_scaled_terms
 
-_FORMATS: dict[str, Any] = {".safetensors": files, ".stablehlo": stablehlo, ".onnx": onnx, ".c": source}
+# Each format's writer, which is imported when it is used.
+_FORMATS = {".safetensors": "files", ".stablehlo": "stablehlo", ".onnx": "onnx.model", ".c": "c.export"}
 
 
 class _Trained(NamedTuple):
@@ -59,7 +58,7 @@ class _Trained(NamedTuple):
         return packed | {name: with_scaled_terms(x) for name, x in packed.items() if is_packed(x) and name not in exact}
 
 
-def _check(model: _Trained, actual: Any, path: Path) -> None:
+def _check(model: _Trained, path: Path, actual: Any) -> None:
     """Raises unless the file's outputs on the sample, `actual`, are the trained model's."""
     (_, arrays, sample), axes, suffix = model, one_device.mesh_axes(model.arrays), path.suffix.lower()
     # A file that JAX runs rounds as the model does, on the same device. Any other is held to strict arithmetic.
@@ -92,26 +91,19 @@ def _check(model: _Trained, actual: Any, path: Path) -> None:
         )
 
 
-def _lower_for_c(function: tracing.Function, sample: Call) -> list[nodes.Node]:
-    try:
-        return lowering.lower(function, *tracing.trace(function, sample))
-    except nodes.Unsupported as error:
-        raise ValueError(f"The model has {error}. C export lacks that: use .onnx or .stablehlo.") from error
+def differing_outputs(outputs: Any, network: Network, arrays: Arrays, sample: Call | None) -> np.ndarray:
+    """For each example, whether `outputs` are not the model's, by the rule of `checking`."""
+    if sample is None:
+        raise ValueError("Pass the inputs that gave these outputs, after them.")
+    model, axes = _Trained(network, arrays, sample), one_device.mesh_axes(arrays)
+    with rounding.full_precision():
+        expected = jax.device_get(jax.tree.leaves(one_device.call(jax.jit(model.run), axes, arrays, sample)))
 
+    def reruns(rows: np.ndarray) -> Iterator[list[Any]]:
+        for rerun in rounding.reruns(model.run, axes, arrays, sample):
+            yield checking.select_rows(rerun, rows, sample.examples)
 
-def _export_c(
-    model: _Trained, path: Path, metadata: Mapping[str, str], class_names: Sequence[str] | None, check: bool
-) -> None:
-    command = compiler.find() if check else None
-    results = model.on_one_device(_lower_for_c, model.run, model.packed())
-    inputs = [np.asarray(x) for x in model.sample.arrays]
-    code, header = source.files([x.shape[1:] for x in inputs], results, path, class_names, metadata)
-    with _saving.replacing(path.with_suffix(".h")) as scratch_header, _saving.replacing(path) as scratch:
-        # The compiler looks for the header beside the source.
-        for file, text in ((scratch, code), (scratch_header, header), (scratch.with_suffix(".h"), header)):
-            file.write_text(text, encoding="ascii")
-        if command:
-            _check(model, compiler.run(command, scratch, inputs, [y.shape[1:] for y in results]), path)
+    return checking.wrong_rows(expected, jax.tree.leaves(outputs), sample.examples, reruns)
 
 
 def _check_metadata(metadata: Any) -> None:
@@ -134,29 +126,32 @@ def export(
     if suffix not in _FORMATS:
         raise ValueError(f"{path} names no known format. End it with one of {', '.join(_FORMATS)}.")
     _check_metadata(metadata := {} if metadata is None else metadata)
-    _saving.refuse_foreign(path, _FORMATS[suffix].is_ours)
+    writer = importlib.import_module(f"bamsprod_optax._deploy.{_FORMATS[suffix]}")
+    _saving.refuse_foreign(path, writer.is_ours)
     if suffix == ".c":
-        source.prefix(path)
-        _saving.refuse_foreign(path.with_suffix(".h"), source.is_ours)
+        writer.check_name(path)
     # With the other formats, every keyword is the model's.
     class_names = kwargs.pop("class_names", None) if suffix == ".c" else None
     network, arrays, sample = open_model(kwargs)
     if sample is None or not sample.examples:
         raise ValueError("`export` checks the file on sample inputs. Pass a batch of them after the path.")
     model = _Trained(network, arrays, jax.tree.map(jnp.asarray, sample))
+    check = functools.partial(_check, model, path) if check_outputs else None
     if suffix == ".c":
-        return _export_c(model, path, metadata, class_names, check_outputs)
+        results = model.on_one_device(writer.convert, model.run, model.packed())
+        return writer.write(path, results, model.sample, metadata, class_names, check)
     with _saving.replacing(path) as scratch:
         if suffix == ".safetensors":
             frozen.save(frozen.freeze(*model), scratch, metadata)
-        elif suffix == ".onnx":
-            convert = functools.partial(onnx.convert, metadata=metadata)
+            if check:
+                loaded = loading.load(scratch, *model, check_outputs=False)
+                check(loaded._runner.compiled(loaded.arrays, model.sample))
+            return
+        convert = functools.partial(writer.convert, metadata=metadata)
+        if suffix == ".onnx":
             scratch.write_bytes(model.on_one_device(convert, model.run, model.packed()))
         else:
-            convert, folded = functools.partial(stablehlo.convert, metadata=metadata), frozen.freeze(*model)
-            scratch.write_bytes(model.on_one_device(convert, folded._program.run, folded.arrays))
-        if check_outputs and suffix == ".safetensors":
-            loaded = loading.load(scratch, *model, check_outputs=False)
-            _check(model, loaded._program.compiled(loaded.arrays, model.sample), path)
-        elif check_outputs:
-            _check(model, _FORMATS[suffix].run(scratch.read_bytes(), model.sample.arrays), path)
+            folded = frozen.freeze(*model)
+            scratch.write_bytes(model.on_one_device(convert, folded._runner.program.run, folded.arrays))
+        if check:
+            check(writer.run(scratch.read_bytes(), model.sample.arrays))

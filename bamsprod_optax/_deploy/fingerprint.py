@@ -90,7 +90,7 @@ def _synthetic_call(call: Call, saved: Fingerprint) -> Call:
 
 def _outputs(program: Program, arrays: Arrays, call: Call, saved: Fingerprint) -> list[np.ndarray]:
     def run(arrays: Arrays) -> Any:
-        return jax.device_get(program.compiled(arrays, _synthetic_call(call, saved)))
+        return jax.device_get(jax.jit(program.run)(arrays, _synthetic_call(call, saved)))
 
     with rounding.full_precision():
         return jax.tree.leaves(one_device.call(run, saved["mesh"], arrays))
@@ -120,7 +120,6 @@ def _calls(program: Program) -> list[Call]:
 
 def take(program: Program, arrays: Arrays) -> Fingerprint | None:
     """The model's fingerprint, or `None` with a warning if it runs on no synthetic input."""
-    sample = program.sample
     for call in _calls(program):
         saved: Fingerprint = {
             "inputs": [[list(like.shape), str(like.dtype)] for like in call.arrays],
@@ -140,8 +139,6 @@ def take(program: Program, arrays: Arrays) -> Fingerprint | None:
             outputs = _outputs(program, arrays, call, saved)
         except Exception:  # The model's own code may refuse a shape in any way.
             continue
-        finally:
-            program.sample = sample  # Guessed shapes are not cached.
         tables = ([[float(f"{value:.8g}") for value in row] for row in _digest(y, saved)] for y in outputs)
         return saved | {"outputs": [dict(shape=y.shape, rows=rows) for y, rows in zip(outputs, tables, strict=True)]}
     warnings.warn(

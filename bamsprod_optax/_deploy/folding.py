@@ -34,7 +34,7 @@ class Chain(NamedTuple):
 
     layer: str
     fold: Fold
-    links: list[tuple[graph.Equation, int]]  # each computation, and which of its operands carries the sums
+    equations: list[tuple[graph.Equation, int]]  # each computation, and which of its operands carries the sums
 
 
 def replaced(layer: str, norm: str) -> set[str]:
@@ -85,7 +85,7 @@ def _chain(network: Network, readers_of: _Readers, layer: str, scaled: bool, sum
         return [(name, names)] if names else []
 
     expected = [("mul", {join(layer, "scale")})] * scaled + expect("add", layer, "bias")
-    norm, links, dtypes = None, [], set()
+    norm, equations, dtypes = None, [], set()
     for step, index in readers_of.sole_readers(sums):
         if step.name in graph.IDENTITIES or (_pools_each_channel(step) and norm is None and not expected):
             continue
@@ -105,12 +105,12 @@ def _chain(network: Network, readers_of: _Readers, layer: str, scaled: bool, sum
         if not jnp.issubdtype(dtype, jnp.floating):
             return None
         dtypes.add(dtype)
-        links.append((step.equation, index))
+        equations.append((step.equation, index))
         if norm is not None and not expected:
             # Only some releases of Flax compute in the norm's own dtype, and a file must open in all of them.
             dtypes.add(jnp.dtype(network.layers[norm].dtype or dtype))
             rounding = tuple(sorted(each.name for each in dtypes if each.itemsize < 4))
-            return Chain(layer, Fold(norm, rounding), links) if readers_of.only_signs_read(step) else None
+            return Chain(layer, Fold(norm, rounding), equations) if readers_of.only_signs_read(step) else None
     return None
 
 
@@ -128,16 +128,16 @@ def find_chains(network: Network, trace: Trace, scaled: Mapping[str, bool]) -> l
 
 def still_read(trace: Trace, chains: Iterable[Chain]) -> frozenset[str]:
     """The names of the arrays on which the outputs depend once `chains` are folded."""
-    bypassed = {id(equation): index for chain in chains for equation, index in chain.links}
+    bypassed = {id(equation): index for chain in chains for equation, index in chain.equations}
     outputs = graph.analyse(trace.jaxpr, trace.origins, bypassed)[1][: len(trace.outputs)]
     return trace._replace(outputs=outputs).read
 
 
 def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
     """Bisects each channel's sums, up to ±`largest`, through the model's own arithmetic, so as to keep its rounding."""
-    operands = ((graph.inputs(equation), index) for equation, index in chain.links)
+    operands = ((graph.inputs(equation), index) for equation, index in chain.equations)
     constants = [atom for atoms, index in operands for atom in atoms if atom is not atoms[index]]
-    first, index = chain.links[0]
+    first, index = chain.equations[0]
     sums_variable = graph.inputs(first)[index]
     *batch, channels = graph.shape(sums_variable)
 
@@ -145,7 +145,7 @@ def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
     def is_positive(inputs: list[Any], sums: jax.Array) -> jax.Array:
         values = dict(zip(map(id, constants), graph.replay(trace.jaxpr, inputs, wanted=constants), strict=True))
         y = sums.astype(graph.dtype(sums_variable)).reshape(*[1] * len(batch), channels)
-        for equation, _ in chain.links:
+        for equation, _ in chain.equations:
             (y,) = graph.bind(equation, [values.get(id(atom), y) for atom in graph.inputs(equation)])
         return y.ravel() >= 0
 
@@ -157,8 +157,8 @@ def thresholds(trace: Trace, chain: Chain, largest: int) -> Arrays:
 
 def run(trace: Trace, chains: Sequence[Chain], arrays: Arrays) -> Any:
     """Evaluates the traced call, with a comparison in place of each chain."""
-    carried = {id(equation): index for chain in chains for equation, index in chain.links}
-    norms = {id(chain.links[-1][0]): chain.fold.norm for chain in chains}
+    carried = {id(equation): index for chain in chains for equation, index in chain.equations}
+    norms = {id(chain.equations[-1][0]): chain.fold.norm for chain in chains}
 
     def rule(equation: graph.Equation, operands: Sequence[Any]) -> list[Any]:
         if id(equation) not in carried:

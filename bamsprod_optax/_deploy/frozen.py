@@ -11,9 +11,10 @@ import numpy as np
 
 from bamsprod_optax._deploy import files, fingerprint, folding
 from bamsprod_optax._deploy.program import Program
+from bamsprod_optax._deploy.runner import Runner
 from bamsprod_optax._model import weights
 from bamsprod_optax._model.calls import ARRAYS, Call, shapes_of
-from bamsprod_optax._model.network import Arrays, Network, Trace
+from bamsprod_optax._model.network import Arrays, Network
 
 
 @jax.tree_util.register_dataclass
@@ -29,12 +30,12 @@ class FrozenModel:
     """
 
     arrays: dict[str, jax.Array]
-    _program: Program = dataclasses.field(metadata={"static": True})
+    _runner: Runner = dataclasses.field(metadata={"static": True})
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         if not keywords and all(isinstance(x, ARRAYS) for x in inputs):
-            return self._program.compiled_for_arrays(self.arrays, inputs)
-        return self._program.compiled(self.arrays, Call.of(inputs, keywords))
+            return self._runner.compiled_for_arrays(self.arrays, inputs)
+        return self._runner.compiled(self.arrays, Call.of(inputs, keywords))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file, atomically. `load` reads it."""
@@ -42,31 +43,14 @@ class FrozenModel:
 
     def __repr__(self) -> str:
         size = sum(array.size * array.dtype.itemsize for array in self.arrays.values())
-        return (
-            f"FrozenModel({len(self._program.packed)} packed layers, {len(self._program.folds)} folded, {size:,} bytes)"
-        )
+        program = self._runner.program
+        return f"FrozenModel({len(program.packed)} packed layers, {len(program.folds)} folded, {size:,} bytes)"
 
 
 def save(frozen: FrozenModel, path: str | os.PathLike[str], metadata: Mapping[str, str]) -> None:
-    program, arrays = frozen._program, frozen.arrays
+    program, arrays = dataclasses.replace(frozen._runner.program, sample=frozen._runner.sample), frozen.arrays
     contents = files.Contents(arrays, program.folds, program.settings(), fingerprint.take(program, arrays))
     files.write(path, contents, metadata)
-
-
-def choose_folds(program: Program, trace: Trace) -> dict[str, folding.Chain]:
-    """Sets `program.unused` and `program.folds` to what nothing else reads, and returns a chain for each fold."""
-    program.unused = program.quantizer_variables() - trace.read
-    chains = program.chains(trace)
-    while True:
-        # A layer folds with one norm, and a norm with one layer.
-        by_layer = {chain.layer: chain for chain in {chain.fold.norm: chain for chain in chains}.values()}
-        chains = [chain for chain in chains if chain.layer in by_layer and chain.fold == by_layer[chain.layer].fold]
-        read = folding.still_read(trace, chains)
-        safe = [chain for chain in chains if not read & folding.replaced(chain.layer, chain.fold.norm)]
-        if len(safe) == len(chains):
-            program.folds = {layer: chain.fold for layer, chain in by_layer.items()}
-            return by_layer
-        chains = safe
 
 
 def pack_trained(network: Network, arrays: Arrays, sample: Call | None) -> Arrays:
@@ -85,14 +69,16 @@ def freeze(network: Network, arrays: Arrays, sample: Call | None) -> FrozenModel
     program = Program.of(network, packed)
     stored = program.store(packed)
     if sample is None:
-        return FrozenModel(stored, program)
-    trace, program.sample = program.trace(stored, sample), shapes_of(sample)
-    program.input_ranges = fingerprint.input_ranges(sample)
-    program.check_stateless(trace)
-    for layer, chain in choose_folds(program, trace).items():
+        return FrozenModel(stored, Runner(program))
+    program.check_stateless(trace := program.trace(stored, sample))
+    program, chains = program.with_folds(trace)
+    for layer, chain in chains.items():
         kernel = program.packed[network.kernels[layer].name]
         term = max(1, abs(int(network.layers[layer].settings.get("pad_value", 0))))
         stored |= folding.thresholds(trace, chain, term * kernel._layout.inputs)
     shapes = program.shapes()
-    program.spare = {name: np.asarray(array) for name, array in stored.items() if name not in shapes}
-    return FrozenModel({name: stored[name] for name in shapes}, program)
+    spare = {name: np.asarray(array) for name, array in stored.items() if name not in shapes}
+    ranges = fingerprint.input_ranges(sample)
+    runner = Runner(dataclasses.replace(program, spare=spare, sample=shapes_of(sample), input_ranges=ranges))
+    runner.observe(trace)
+    return FrozenModel({name: stored[name] for name in shapes}, runner)

@@ -8,6 +8,7 @@ import jax
 from bamsprod_optax._deploy import files, fingerprint
 from bamsprod_optax._deploy.frozen import FrozenModel
 from bamsprod_optax._deploy.program import Program
+from bamsprod_optax._deploy.runner import Runner
 from bamsprod_optax._model import weights
 from bamsprod_optax._model.calls import Call, shapes_of
 from bamsprod_optax._model.network import Arrays, Network, Settings, join, owner
@@ -71,14 +72,17 @@ def load(
     refuse(_layer_mismatch(program.settings(), contents.settings))
     if not all(network.layers[fold.norm].normalizes_last_axis for fold in contents.folds.values()):
         refuse("it folds layers that cannot fold here")
-    program.folds, program.unused = contents.folds, program.quantizer_variables() - contents.arrays.keys()
+    unused = program.quantizer_variables() - contents.arrays.keys()
+    program = dataclasses.replace(program, folds=contents.folds, unused=unused)
     refuse(_array_mismatch(program.shapes(), contents.arrays))
     if saved := contents.fingerprint:
         call = fingerprint.saved_call(saved, sample)
-        program.sample, program.input_ranges = call, saved.get("ranges") if call else None  # For saving it again.
+        if call:  # For saving it again.
+            program = dataclasses.replace(program, sample=call, input_ranges=saved.get("ranges"))
         if check_outputs and not _recorded_batch_scales(contents):
             advice = " If it is the same, and this hardware only rounds otherwise, pass `check_outputs=False`."
             refuse(fingerprint.difference(program, contents.arrays, saved, call), advice)
     places = {name: sharding.placement(x) for name, x in arrays.items() if not is_packed(x)}
     places = {name: place for name, place in places.items() if place and isinstance(place.mesh, jax.sharding.Mesh)}
-    return FrozenModel({name: jax.device_put(x, places.get(name)) for name, x in contents.arrays.items()}, program)
+    placed = {name: jax.device_put(x, places.get(name)) for name, x in contents.arrays.items()}
+    return FrozenModel(placed, Runner(program))

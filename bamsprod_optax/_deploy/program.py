@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from bamsprod_optax._deploy import folding, latency, layout
+from bamsprod_optax._deploy import folding, layout
 from bamsprod_optax._model.calls import Call, shapes_of
 from bamsprod_optax._model.network import Arrays, Network, Settings, Trace, is_input, join, owner
 from bamsprod_optax._quant import sharding
@@ -17,9 +17,14 @@ from bamsprod_optax._quant.packed import PackedArray
 _STATEFUL = "Use `pack_weights`, whose model keeps its state."
 
 
-@dataclasses.dataclass(eq=False)
+def refuse_state(names: Set[str]) -> None:
+    if names:
+        raise ValueError(f"The model keeps state in {min(names)!r}, and a frozen model has none. {_STATEFUL}")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """The static part of a `FrozenModel`."""
+    """A frozen model as a pure function of its stored arrays."""
 
     network: Network
     packed: dict[str, PackedArray]  # the shapes of the packed kernels, by name
@@ -30,32 +35,12 @@ class Program:
     unused: frozenset[str] = frozenset()  # the variables of packed kernels' quantizers, if nothing else reads them
     sample: Call | None = None  # the shapes of a call that is known to run
     input_ranges: list[Any] | None = None  # of the sample, for the fingerprint
-    # Over all calls so far: one may write a variable that another reads.
-    read: set[str] = dataclasses.field(default_factory=set)
-    written: set[str] = dataclasses.field(default_factory=set)
 
     @staticmethod
     def of(network: Network, arrays: Arrays) -> "Program":
         packed = {name: array for name, array in arrays.items() if isinstance(array, PackedArray)}
         split = {name: sharding.explicit_sharding(array.words[0]) for name, array in packed.items()}
         return Program(network, shapes_of(packed), {name: tuple(s.spec) for name, s in split.items() if s})
-
-    @functools.cached_property
-    def compiled(self) -> Callable[[Arrays, Call], Any]:
-        """The jitted `run`. Its cache belongs to this program, and is freed with it."""
-        return jax.jit(self.run)
-
-    @functools.cached_property
-    def compiled_for_arrays(self) -> Callable[[Arrays, tuple], Any]:
-        """The jitted `run` for plain array inputs. Making a `Call` takes as long as a small layer."""
-        # A packed convolution has work enough for several threads.
-        jit: Any = (
-            jax.jit if any(layer.settings["kind"] == "conv" for layer in self.network.layers.values()) else latency.jit
-        )
-        return jit(lambda stored, inputs: self.run(stored, Call.of(inputs, {})))
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def store(self, arrays: Arrays) -> Arrays:
         """Converts the model's arrays to the stored ones, before folding."""
@@ -125,6 +110,28 @@ class Program:
         }
         return folding.find_chains(self.network, trace, scaled)
 
+    def with_folds(self, trace: Trace) -> tuple["Program", dict[str, folding.Chain]]:
+        """This program without the arrays that the traced call does not need, and the chain of each fold."""
+        chains = self.chains(trace)
+        while True:
+            # A layer folds with one norm, and a norm with one layer.
+            by_layer = {chain.layer: chain for chain in {chain.fold.norm: chain for chain in chains}.values()}
+            chains = [chain for chain in chains if chain.layer in by_layer and chain.fold == by_layer[chain.layer].fold]
+            read = folding.still_read(trace, chains)
+            safe = [chain for chain in chains if not read & folding.replaced(chain.layer, chain.fold.norm)]
+            if len(safe) == len(chains):
+                folds, unused = {path: chain.fold for path, chain in by_layer.items()}, self.quantizer_variables()
+                return dataclasses.replace(self, folds=folds, unused=unused - trace.read), by_layer
+            chains = safe
+
+    def written(self, trace: Trace) -> set[str]:
+        """What a call changes. Weight normalisation is left out: every call rewrites that parameter from others."""
+        return {
+            name
+            for name, origin in trace.written.items()
+            if name not in self.network.trainable or any(map(is_input, origin.sources))
+        } - self.network.streams.keys()
+
     def check_stateless(self, trace: Trace) -> None:
         """Raises if the call draws random numbers or keeps state, which a frozen model cannot."""
         if drawn := trace.read & self.network.streams.keys():
@@ -132,12 +139,7 @@ class Program:
                 f"The model draws random numbers in evaluation mode, from {owner(min(drawn))!r}, and a frozen model "
                 f"would repeat them. Pass the keyword that turns that off, such as `train=False`. Or: {_STATEFUL}"
             )
-        # Weight normalisation rewrites a parameter from other parameters, and every call does it again.
-        written = {
-            name
-            for name, origin in trace.written.items()
-            if name not in self.network.trainable or any(map(is_input, origin.sources))
-        } - self.network.streams.keys()
+        written = self.written(trace)
         if updated := written & self.network.statistics:
             raise ValueError(
                 f"The model updates {min(updated)!r}, so it is in training mode. "
@@ -145,11 +147,7 @@ class Program:
             )
         if any(map(is_input, written)):
             raise ValueError(f"The model changes one of its arguments, which a frozen model cannot do. {_STATEFUL}")
-        read = {name for name in trace.read if not is_input(name)}
-        if kept := (self.written | written) & (self.read | read):
-            raise ValueError(f"The model keeps state in {min(kept)!r}, and a frozen model has none. {_STATEFUL}")
-        self.read |= read
-        self.written |= written
+        refuse_state(written & trace.read)
 
     def _folded(self, stored: Arrays, placeholders: Arrays, call: Call) -> tuple[Trace, list[folding.Chain]]:
         trace = self.trace({name: stored[name] for name in self.unfolded if name in stored} | placeholders, call)
@@ -159,11 +157,12 @@ class Program:
             if self.folds.get(chain.layer) in (chain.fold, chain.fold._replace(rounding=None))
         ]
 
-    def run(self, stored: Arrays, call: Call) -> Any:
+    def run(self, stored: Arrays, call: Call, observe: Callable[[Trace], None] = lambda _: None) -> Any:
         # The zeros only let the model trace. No output may depend on them.
         zeros = {name: jnp.zeros(like.shape, like.dtype) for name, like in self.unfolded.items() if name not in stored}
         trace, chains = self._folded(stored, zeros, call)
         self.check_stateless(trace)
+        observe(trace)
         if needed := folding.still_read(trace, chains) & zeros.keys():
             if self.spare is None:
                 raise ValueError(
@@ -174,6 +173,4 @@ class Program:
             # As constants, XLA would simplify them, and so round otherwise than the model does.
             spare = {name: jax.lax.optimization_barrier(array) for name, array in self.spare.items()}
             trace, chains = self._folded(stored, spare, call)
-        if self.sample is None and all(type(size) is int for x in call.arrays for size in jnp.shape(x)):
-            self.sample = shapes_of(call)
         return folding.run(trace, chains, stored)

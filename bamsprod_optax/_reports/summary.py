@@ -6,7 +6,6 @@ import html
 import math
 from typing import NamedTuple
 
-from bamsprod_optax._deploy.frozen import choose_folds
 from bamsprod_optax._deploy.program import Program
 from bamsprod_optax._model import graph, weights
 from bamsprod_optax._model.calls import Call
@@ -70,9 +69,7 @@ def _program(network: Network, arrays: Arrays, sample: Call | None) -> Program:
         except ValueError:  # Bits cannot hold its values, so they count as real.
             continue
     program = Program.of(network, packed)
-    if sample:
-        choose_folds(program, program.trace(program.unfolded, sample))
-    return program
+    return program.with_folds(program.trace(program.unfolded, sample))[0] if sample else program
 
 
 def summarize(network: Network, arrays: Arrays, sample: Call | None) -> Summary:

@@ -14,7 +14,16 @@ from bamsprod_optax.linen._activations import (
 from bamsprod_optax.linen._binarize import binarize
 from bamsprod_optax.linen._blocks import BiRealBlock
 from bamsprod_optax.linen._layers import BinaryConv, BinaryConvTranspose, BinaryDense
-from bamsprod_optax.linen._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
+from bamsprod_optax.linen._tools import (
+    diagnose,
+    differing_outputs,
+    export,
+    freeze,
+    load,
+    pack_weights,
+    reestimate_batch_stats,
+    summary,
+)
 
 __all__ = [
     "LSQ",
@@ -30,6 +39,7 @@ __all__ = [
     "StochasticSign",
     "binarize",
     "diagnose",
+    "differing_outputs",
     "export",
     "freeze",
     "load",

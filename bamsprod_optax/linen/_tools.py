@@ -12,6 +12,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax import core
 from flax import linen as nn
@@ -112,6 +113,13 @@ def export(
 ) -> None:
     """As `bamsprod_optax.nnx.export`."""
     exporting.export(path, functools.partial(open_model, model, variables, sample), kwargs, metadata, check_outputs)
+
+
+def differing_outputs(
+    model: nn.Module, variables: VariableDict, outputs: Any, *sample: Any, **kwargs: Any
+) -> np.ndarray:
+    """As `bamsprod_optax.nnx.differing_outputs`."""
+    return exporting.differing_outputs(outputs, *open_model(model, variables, sample, kwargs))
 
 
 def load(

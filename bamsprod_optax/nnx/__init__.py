@@ -14,7 +14,16 @@ from bamsprod_optax.nnx._activations import (
 from bamsprod_optax.nnx._binarize import binarize
 from bamsprod_optax.nnx._blocks import BiRealBlock
 from bamsprod_optax.nnx._layers import BinaryConv, BinaryConvTranspose, BinaryLinear
-from bamsprod_optax.nnx._tools import diagnose, export, freeze, load, pack_weights, reestimate_batch_stats, summary
+from bamsprod_optax.nnx._tools import (
+    diagnose,
+    differing_outputs,
+    export,
+    freeze,
+    load,
+    pack_weights,
+    reestimate_batch_stats,
+    summary,
+)
 
 __all__ = [
     "LSQ",
@@ -30,6 +39,7 @@ __all__ = [
     "StochasticSign",
     "binarize",
     "diagnose",
+    "differing_outputs",
     "export",
     "freeze",
     "load",

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import optax
 from flax import nnx
 from jax.typing import ArrayLike
@@ -156,6 +157,19 @@ def export(
         **kwargs: As for `freeze`. With a `.c` file, `class_names` is a list of names for the header.
     """
     exporting.export(path, functools.partial(open_model, model, sample), kwargs, metadata, check_outputs)
+
+
+def differing_outputs(model: nnx.Module, outputs: Any, *sample: Any, **kwargs: Any) -> np.ndarray:
+    """For each example, whether `outputs` differ from the model's by more than rounding explains.
+
+    It is the check that `export` makes, for outputs from elsewhere: another device, or an earlier version of the code.
+
+    Examples:
+        >>> layer, x = BinaryLinear(64, 10, rngs=nnx.Rngs(0)), jnp.ones((2, 64))
+        >>> differing_outputs(layer, layer(x).at[1].add(0.1), x).tolist()
+        [False, True]
+    """
+    return exporting.differing_outputs(outputs, *open_model(model, sample, kwargs))
 
 
 def load(

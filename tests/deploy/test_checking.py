@@ -29,7 +29,7 @@ X = normal(0, 8, 4)
 def passes(model, x, outputs, name="net.onnx"):
     """Whether the check accepts a file of that name which gives `outputs`."""
     try:
-        export._check(export._Trained(*open_model(model, (jnp.asarray(x),), {})), outputs, export.Path(name))
+        export._check(export._Trained(*open_model(model, (jnp.asarray(x),), {})), export.Path(name), outputs)
     except ValueError as error:
         assert "outputs differ" in str(error)
         return False
@@ -168,7 +168,7 @@ def mutant_outputs(path, model, x):
         for (name, array), index in itertools.product(contents.arrays.items(), (0, 1, -1)):
             changed, old = array.copy(), array.flat[index]
             changed.flat[index] = old * 1.01 if array.dtype == np.float32 else old ^ 3
-            mutant = bo.FrozenModel(loaded.arrays | {name: changed}, loaded._program)
+            mutant = bo.FrozenModel(loaded.arrays | {name: changed}, loaded._runner)
             yield name.rpartition("/")[2], np.asarray(mutant(x))
 
 

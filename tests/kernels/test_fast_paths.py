@@ -182,7 +182,7 @@ def test_a_frozen_model_traces_once_for_each_kind_of_call_and_is_freed():
     frozen = bnn.freeze(nnx.Sequential(counted, bnn.BinaryLinear(32, 2, rngs=nnx.Rngs(0))))
     for seed, rows in enumerate((1, 2, 1, 2)):
         frozen(normal(seed, rows, 32))
-    program = weakref.ref(frozen._program)
+    program = weakref.ref(frozen._runner)
     del frozen
     gc.collect()
     assert program() is None

@@ -8,7 +8,6 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from bamsprod_optax import _saving
 from bamsprod_optax._deploy.c import memory
 from bamsprod_optax._deploy.c.steps import Plan
 from bamsprod_optax._deploy.dataflow.nodes import Node
@@ -92,11 +91,6 @@ void {name}_predict({parameters}, size_t batch) {{
 {class_definition}
 {weights}
 """
-
-
-def is_ours(path: Path) -> bool:
-    """Whether `export` wrote this source or header."""
-    return _saving.first_bytes(path).startswith(BANNER.encode())
 
 
 def prefix(path: Path) -> str:

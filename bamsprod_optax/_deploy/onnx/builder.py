@@ -30,7 +30,7 @@ class Builder:
     def _name(self, value: str | np.ndarray | np.generic) -> str:
         if isinstance(value, str):
             return value
-        tensor = self.onnx.numpy_helper.from_array(np.asarray(value), f"/constant{len(self._constants)}")
+        tensor = self.onnx.numpy_helper.from_array(np.asarray(value), f"/c{len(self._constants)}")
         return self._constants.setdefault((value.dtype, value.shape, value.tobytes()), tensor).name
 
     def add(self, op: str, *inputs: str | np.ndarray | np.generic, **attributes: Any) -> str:
@@ -38,8 +38,8 @@ class Builder:
         names = list(map(self._name, inputs))
         key = repr((op, names, attributes))
         if key not in self._known:
-            self._known[key] = name = f"/{op}{len(self._nodes)}"
-            self._nodes.append(self.onnx.helper.make_node(op, names, [name], name, **attributes))
+            self._known[key] = name = f"/{len(self._nodes)}"  # Names are most of a small model's graph.
+            self._nodes.append(self.onnx.helper.make_node(op, names, [name], **attributes))
         return self._known[key]
 
     def cast(self, x: str | np.ndarray, dtype: Any) -> str:

@@ -87,6 +87,8 @@ class _Writer:
         """Adds a constant that broadcasts to `like`, for an operation on `like` reshaped to `shape`."""
         if (value := nodes.compact(value)).size == 1:
             return value.reshape(())
+        if value.size == math.prod(like):
+            return value.reshape(shape)
         if math.prod(like) > _MOST_EXPANDED and value.size == value.shape[-1] == shape[-1]:
             return value.ravel()
         return self.add("Reshape", self.add("Expand", value, sizes(*like)), sizes(*shape))

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,6 @@ import numpy as np
 from flax import nnx
 
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax._deploy import checking, rounding
 from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
@@ -58,16 +57,12 @@ def reestimate_statistics(model: nnx.Module, data: Dataset) -> None:
     bnn.reestimate_batch_stats(model, (data.train.inputs[batch].astype(np.float32) for batch in batches))
 
 
-def _synthetic_outputs(model: nnx.Module, description: Description, rows: int) -> np.ndarray:
-    with jax.default_matmul_precision("highest"):
-        return outputs_of(model, description.sample(rows))
-
-
 def texts(model: nnx.Module, description: Description) -> dict[str, str]:
     """What a checkpoint holds beside its arrays. The user's code may change, so its outputs are recorded."""
     if not description.model:
         return {FILE: description.to_json()}
-    outputs = _synthetic_outputs(model, description, _RECORDED_ROWS)
+    with jax.default_matmul_precision("highest"):
+        outputs = outputs_of(model, description.sample(_RECORDED_ROWS))
     return {FILE: description.to_json(), "outputs.json": json.dumps(outputs.tolist())}
 
 
@@ -75,17 +70,8 @@ def _check_code(model: nnx.Module, description: Description, checkpoint: Checkpo
     """Raises if the user's code no longer gives the outputs that the checkpoint records."""
     if not (text := checkpoint.text("outputs.json")):
         return
-    saved, (graph, state) = np.array(json.loads(text)), nnx.split(model)
-    inputs = description.sample(len(saved)).astype(np.float32)
-
-    def run(state: nnx.State, inputs: jax.Array) -> jax.Array:
-        return nnx.merge(graph, state, copy=True)(inputs)
-
-    def reruns(rows: np.ndarray) -> Iterator[list[np.ndarray]]:
-        return ([y[rows]] for (y,) in rounding.reruns(run, {}, state, inputs))
-
-    outputs, dtype = _synthetic_outputs(model, description, len(saved)), jax.eval_shape(run, state, inputs).dtype
-    if checking.wrong_rows([saved], [outputs], len(saved), reruns, dtypes=[dtype]).any():
+    saved = np.array(json.loads(text))
+    if bnn.differing_outputs(model, saved, description.sample(len(saved))).any():
         raise ValueError(
             f"The code of --model has changed: it no longer gives the outputs that {checkpoint.path} records. "
             "Restore the code that the run was trained with, or train afresh with another --out."
@@ -119,8 +105,9 @@ def _open_run(folder: Path, flag: str | None, moved: str | None) -> Trained:
     settings, description, data = checkpoint.settings, stored_in(checkpoint), None
     if settings.recipe not in RECIPES:
         raise ValueError(f"{folder} is from a newer release (its recipe is {settings.recipe!r}). Please upgrade.")
-    # Only the last step's statistics were re-estimated. A best model keeps those with which it was validated.
-    if description is None or (checkpoint.step < settings.steps and not checkpoint.has_tree("best")):
+    # Only the last step's statistics were re-estimated. A best model, and a table's, keep their running ones.
+    lags = checkpoint.step < settings.steps and not checkpoint.has_tree("best") and settings.recipe != "table"
+    if description is None or lags:
         data = _training_data(settings, moved, description.read_options if description else ReadOptions(settings.task))
         if description and not data:
             warn("without its data, the run uses batch statistics that lag behind its weights. Pass it as --data.")
