@@ -110,11 +110,17 @@ def run(*arguments):
     main(list(map(str, arguments)))
 
 
+def write_table(name, **columns):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    Path(name).write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
 def tiny_recipe():
-    """A context in which the default recipe is narrow enough to commit."""
+    """A context in which `small` is narrow enough to commit, and a table's run is short."""
     from bamsprod_optax.training._tasks.supervised.recipes import RECIPES, Recipe, mlp
 
-    return mock.patch.dict(RECIPES, small=Recipe(functools.partial(mlp, widths=(16,)), 20, 64))
+    small = Recipe(functools.partial(mlp, widths=(16,)), 20, 64)
+    return mock.patch.dict(RECIPES, small=small, table=RECIPES["table"]._replace(steps=20, batch_size=64))
 
 
 def run_tiny(*arguments):

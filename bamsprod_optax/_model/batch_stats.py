@@ -32,9 +32,9 @@ class Tally(NamedTuple):
     def pool(self, other: "Tally") -> "Tally":
         """The statistics of both sets of values together."""
         size = self.size + other.size
-        share, gap = other.size / size.clip(1), other.mean - self.mean
-        var = (1 - share) * self.var + share * other.var + share * (1 - share) * gap**2
-        return Tally(size, self.mean + share * gap, var)
+        weight, gap = other.size / size.clip(1), other.mean - self.mean
+        var = (1 - weight) * self.var + weight * other.var + weight * (1 - weight) * gap**2
+        return Tally(size, self.mean + weight * gap, var)
 
 
 def _is_bound(axis_name: Hashable) -> bool:

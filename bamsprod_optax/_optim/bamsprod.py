@@ -103,7 +103,7 @@ def bamsprod(
         b1: Decay of the first moment, or a schedule.
         b2: Decay of the second moment.
         eps: Added to the denominator.
-        real_learning_rate: A separate rate for the real leaves. They have no band to protect them,
+        real_learning_rate: A separate rate for the full-precision parameters. They have no band to protect them,
             so set it when `learning_rate` is high.
         band_rate: How fast the band closes, or a schedule. 0 leaves it open.
         min_learning_rate: The band does not slow a typical weight below this rate.

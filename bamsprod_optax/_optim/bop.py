@@ -102,7 +102,7 @@ def bop(
     It keeps its magnitude, so the zeros of a ternary kernel stay zeros.
 
     Args:
-        learning_rate: Adam's rate, for the real leaves alone.
+        learning_rate: Adam's rate, for the full-precision parameters alone.
         adaptivity_rate: Larq's `gamma`, or a schedule.
         threshold: The average gradient that a flip needs, or a schedule.
         b1: Adam's first decay.
@@ -137,7 +137,7 @@ def bop2(
     `sign(w) * m / (sqrt(v) + eps) > threshold`. So the threshold does not depend on the loss's scale.
 
     Args:
-        learning_rate: Adam's rate, for the real leaves alone.
+        learning_rate: Adam's rate, for the full-precision parameters alone.
         adaptivity_rate: The paper's `gamma`, or a schedule.
         threshold: The normalised average gradient that a flip needs, or a schedule.
         variance_rate: The paper's `sigma`.

@@ -52,11 +52,13 @@ def _measure_rate(
     return (), [jnp.where(rate > 0, jnp.maximum(rate, least), 0)]  # A matrix whose update is 0 is measured again.
 
 
-def _scale(is_clipped: bool, update: jax.Array, weights: jax.Array, rate: jax.Array, box: jax.Array) -> layers.Results:
+def _scale(
+    is_clipped: bool, update: jax.Array, weights: jax.Array, rate: jax.Array, bound: jax.Array
+) -> layers.Results:
     update = rate.astype(update.dtype) * update
     if not is_clipped:
         return [update], ()
-    return projection.return_and_project(update, weights, jnp.minimum(box * rate / width_factor(weights), 1))
+    return projection.return_and_project(update, weights, jnp.minimum(bound * rate / width_factor(weights), 1))
 
 
 def scale_by_layer_rates(

@@ -19,13 +19,13 @@ from bamsprod_optax._quant.encoding import Quantizer, outputs_last
 
 
 def _quantized(quantizer: Quantizer | None, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`quantizer(x)`, and the share of `x` through which it passes no gradient."""
+    """`quantizer(x)`, and the fraction of `x` through which it passes no gradient."""
     value, slope = jax.jvp(quantizer or (lambda x: x), (x,), (jnp.ones_like(x),))
     return value, jnp.mean(jnp.abs(slope) < 1e-3)
 
 
-def _stuck_share(quantizer: Quantizer | None, latent: jax.Array, kernel: Kernel | None) -> jax.Array:
-    """The share of latent weights that get no gradient. LSQ clips some by design, and they move its step."""
+def _stuck_fraction(quantizer: Quantizer | None, latent: jax.Array, kernel: Kernel | None) -> jax.Array:
+    """The fraction of latent weights that get no gradient. LSQ clips some by design, and they move its step."""
     if isinstance(quantizer, LSQModule):
         return jnp.zeros(())
     return _quantized(quantizer, outputs_last(latent, kernel.contracted, kernel.as_matrix) if kernel else latent)[1]
@@ -55,7 +55,7 @@ def _layer_with(checksum: int, network: Network, arrays: Arrays, path: str) -> s
 
 
 def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, dict[str, float]], dict[str, Tally]]:
-    """Returns each binary layer's measured shares, and the sample's batch statistics."""
+    """Returns each binary layer's measured fractions, and the sample's batch statistics."""
     # `scan`, `vmap` and `shard_map` run one call in parts. Those with the same kernel are judged together.
     parts: dict[str, dict[tuple[int, int], list[Arrays]]] = {}
     sites = itertools.count()
@@ -68,7 +68,7 @@ def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, d
         x = jnp.asarray(x, float)
         signs, blocked = _quantized(layer.input_quantizer, x)
         rows = tuple(range(x.ndim - 1))
-        stuck = _stuck_share(layer.kernel_quantizer, latent, network.kernels.get(path))
+        stuck = _stuck_fraction(layer.kernel_quantizer, latent, network.kernels.get(path))
         part = dict(nan=jnp.isnan(x).mean(), blocked=blocked, stuck=stuck)
         part |= dict(low=signs.min(rows), high=signs.max(rows), binary=jnp.all(jnp.abs(signs) == 1))
         parts.setdefault(path, collections.defaultdict(list))
@@ -78,7 +78,7 @@ def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, d
         kept = jax.pure_callback(callback, jax.ShapeDtypeStruct((), bool), *operands, vmap_method="sequential")
         return jnp.where(kept, y, jnp.zeros_like(y))
 
-    def shares(parts: list[Arrays]) -> dict[str, float]:
+    def fractions(parts: list[Arrays]) -> dict[str, float]:
         whole = jax.tree.map(lambda *values: np.array(values, np.float64), *parts)
         constant = np.mean(whole["low"].min(0) == whole["high"].max(0)) * whole["binary"].all()
         return {name: whole[name].mean() for name in ("nan", "blocked", "stuck")} | {"constant": constant}
@@ -93,6 +93,6 @@ def observe(network: Network, arrays: Arrays, sample: Call) -> tuple[dict[str, d
     calls = collections.defaultdict(list)
     for path, found in parts.items():
         for (_, checksum), call in found.items():
-            calls[_layer_with(checksum, network, arrays, path)].append(shares(call))
+            calls[_layer_with(checksum, network, arrays, path)].append(fractions(call))
     # A layer may be called more than once. Its worst call counts.
     return {path: jax.tree.map(lambda *values: max(values), *found) for path, found in calls.items()}, fresh

@@ -55,8 +55,8 @@ def shapes_of(task: Examples, mesh: Mesh, steps: int, batch_size: int) -> Any:
 
 def _from_host(task: Examples, mesh: Mesh, positions: np.ndarray) -> Any:
     """Reads only the examples of this process's devices."""
-    shares = _sharding(mesh).addressable_devices_indices_map(positions.shape)
-    parts = [jax.device_put(task.batch(task.examples, positions[share]), device) for device, share in shares.items()]
+    indices = _sharding(mesh).addressable_devices_indices_map(positions.shape)
+    parts = [jax.device_put(task.batch(task.examples, positions[own]), device) for device, own in indices.items()]
 
     def join(*parts: jax.Array) -> jax.Array:
         shape = *positions.shape, *parts[0].shape[2:]

@@ -16,6 +16,8 @@ class SupervisedOptions:
     label: str | None = None
     ignore: list[str] | None = None
     categorical: list[str] | None = None
+    keep: list[str] | None = None
+    ignore_label: list[str] | None = None
     decimal: str | None = None
     size: tuple[int, int] | None = None
     class_depth: int | None = None

@@ -163,7 +163,7 @@ def test_weights_that_start_where_the_sign_has_no_gradient_still_learn(tx):
         return (optax.apply_updates(carry[0], updates), state), None
 
     (params, _), _ = jax.lax.scan(step, (params, tx.init(params)), jax.random.split(jax.random.key(0), 1500))
-    assert np.mean(np.sign(params["binary_kernel"]) == target) > 0.9  # A quarter start stranded and wrong.
+    assert np.mean(np.sign(params["binary_kernel"]) == target) > 0.9  # A quarter start wrong, with no gradient.
 
 
 def test_pretrained_weights_move_by_a_step_and_only_inward():

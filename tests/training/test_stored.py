@@ -54,15 +54,17 @@ def test_an_exported_classifier_predicts(capsys):
     assert_close(numbers(capsys.readouterr().out, 1, 2), np.loadtxt(FIXTURES / "v4" / "predictions.txt"), 2e-4)
 
 
-@pytest.mark.parametrize(("version", "columns"), [("v4_table", (1, 2)), ("v8", (1,)), ("v11", (1,))])
-def test_a_tables_run_and_file_predict_and_the_run_resumes(version, columns, tmp_path, capsys):
+@pytest.mark.parametrize(
+    ("version", "label", "columns"),
+    [("v4_table", "y", (1, 2)), ("v8", "y", (1,)), ("v11", "y", (1,)), ("v12", "kind", (2,))],
+)
+def test_a_tables_run_and_file_predict_and_the_run_resumes(version, label, columns, tmp_path, capsys):
     folder, table = tmp_path / copy_of(version), FIXTURES / version / "table.csv"
     for source in (folder, FIXTURES / version / "model.safetensors"):
         run_tiny("predict", source, table, "--data", table)
-        assert_close(
-            numbers(capsys.readouterr().out, *columns), np.loadtxt(FIXTURES / version / "predictions.txt"), 2e-3
-        )
-    run_tiny("train", "--data", table, "--label", "y", "--out", folder)
+        recorded = np.loadtxt(FIXTURES / version / "predictions.txt", usecols=np.subtract(columns, 1))
+        assert_close(numbers(capsys.readouterr().out, *columns), recorded, 2e-3)
+    run_tiny("train", "--data", table, "--label", label, "--out", folder)
     first, last = read_log(folder)
     assert "10/20" in capsys.readouterr().err and last["loss"] < first["loss"]
 

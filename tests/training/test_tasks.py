@@ -15,19 +15,13 @@ from bamsprod_optax.training._data.load import load_data
 from bamsprod_optax.training._tasks.supervised import exported, trained
 from bamsprod_optax.training._tasks.supervised.model import outputs_of
 from tests.deploy.exported import predict
-from tests.helpers import assert_close, normal, run, run_tiny, tiny_recipe
+from tests.helpers import assert_close, normal, run, run_tiny, tiny_recipe, write_table
 
 needs_gcc = pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc")
 
 
 def accuracy(capsys):
     return float(re.search(r"Test accuracy: (.*)%", capsys.readouterr().out)[1])
-
-
-def write_table(name, **columns):
-    Path(name).write_text(
-        "".join(",".join(map(str, row)) + "\n" for row in [columns, *zip(*columns.values(), strict=True)])
-    )
 
 
 @pytest.mark.slow
@@ -57,7 +51,7 @@ def test_a_regression_on_raw_values_in_every_format(capsys):
 def test_the_best_model_is_kept_and_scored_as_scikit_learn_scores_it(capsys, monkeypatch):
     monkeypatch.setattr(_loop, "REPORTS", 10)
     np.savez("noise.npz", x=normal(0, 100, 4), y=50 + 10 * normal(1, 100))  # Training can only overfit it.
-    run_tiny("train", "--data", "noise.npz", "--steps", 100, "--out", "run")
+    run_tiny("train", "--data", "noise.npz", "--recipe", "small", "--steps", 100, "--out", "run")
     best = min(read_log(Path("run")), key=lambda record: record["validation_loss"])
     printed, data = capsys.readouterr().out, load_data("noise.npz")
     assert best["step"] < 100 and f"model of step {best['step']}" in printed
@@ -77,11 +71,11 @@ def test_the_best_model_is_kept_and_scored_as_scikit_learn_scores_it(capsys, mon
         assert tuple(map(float, re.search(r"RMSE (.*), R² (.*)", line).groups())) == pytest.approx(expected, abs=1e-3)
 
 
-def test_a_tables_first_layer_is_binary_and_its_names_identify_the_run(capsys):
+def test_under_small_a_tables_first_layer_is_binary_and_its_names_identify_the_run(capsys):
     dose, noise = np.array([0, 1, 100, 1000, -999])[np.arange(200) % 5], normal(0, 200)
     verdict = np.where(dose == 1000, '"too\tmuch\nof it"', "safe")
     write_table("doses.csv", dose=dose, noise=noise, y=verdict)
-    train = "train", "--data", "doses.csv", "--label", "y", "--steps", 60, "--out", "run"
+    train = "train", "--data", "doses.csv", "--label", "y", "--recipe", "small", "--steps", 60, "--out", "run"
     run_tiny(*train)
     printed = capsys.readouterr().out
     assert re.search(r"layers/1 +512 +0 +512 +0 ", printed) and "Test accuracy: 100.00%" in printed

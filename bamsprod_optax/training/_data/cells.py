@@ -1,6 +1,5 @@
 """From the text of a column's cells to numbers or categories. The whole column decides, never one cell."""
 
-import math
 import re
 import unicodedata
 from collections import Counter
@@ -16,6 +15,7 @@ _MISSING = {
 _MISSING_AMONG_NUMBERS = _MISSING | {"none", "missing", "unknown", "-", "--", "–", "—", ".", ".."}
 _LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_POINT_ONLY = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
 _WRITTEN = {
     mark: re.compile(
         rf"""(?P<sign>[-+(]?) (?P<currency>[$€£¥₹]?) \ ? (?P<inner_sign>[-(]?) (?=[{mark}]?\d)
@@ -33,6 +33,8 @@ class Numbers(NamedTuple):
 
     readings: dict[str, np.ndarray]  # for each decimal mark under which all of them are numbers
     symbol: str
+    shows_mark: np.ndarray  # whether only one mark reads the cell
+    is_ambiguous: np.ndarray  # whether the two marks read it as different numbers
 
     @property
     def any_reading(self) -> np.ndarray:
@@ -41,8 +43,10 @@ class Numbers(NamedTuple):
 
 def _number(text: str, mark: str) -> tuple[float, str] | None:
     """The value of a cell and the unit beside it, or `None` if it is no number that float32 can hold."""
-    if mark == "." and _PLAIN.fullmatch(text):
+    if (mark == "." or "." not in text) and _PLAIN.fullmatch(text):
         value, symbol = float(text), ""
+    elif _POINT_ONLY.fullmatch(text):  # Most cells end here, which saves the slower pattern.
+        return None
     elif match := _WRITTEN[mark].fullmatch(unicodedata.normalize("NFKC", text).replace("−", "-")):
         signs, symbol = match["sign"] + match["inner_sign"] + match["end"], match["currency"] + match["unit"]
         if signs not in ("", "+", "-", "()"):
@@ -56,18 +60,18 @@ def _number(text: str, mark: str) -> tuple[float, str] | None:
 
 def as_numbers(distinct: Sequence[str]) -> Numbers | None:
     """Reads cells as numbers with one decimal mark and one unit, or returns `None`. Missing values become NaN."""
-    readings, symbols = {}, set()
-    for mark in _WRITTEN:
-        values = []
-        for text in distinct:
+    values, symbols, possible = np.full((len(_WRITTEN), len(distinct)), np.nan), set(), set(_WRITTEN)
+    for index, text in enumerate(distinct):
+        for row, mark in enumerate(_WRITTEN):
             if number := _number(text, mark):
+                values[row, index] = number[0]
                 symbols.add(number[1])
-            elif text.casefold() not in _MISSING_AMONG_NUMBERS:
-                break
-            values.append(number[0] if number else math.nan)
-        else:
-            readings[mark] = np.array(values)
-    return Numbers(readings, "".join(symbols)) if readings and len(symbols) <= 1 else None
+            elif mark in possible and text.casefold() not in _MISSING_AMONG_NUMBERS:
+                possible.remove(mark)
+        if not possible or len(symbols) > 1:
+            return None
+    readings = {mark: row for mark, row in zip(_WRITTEN, values, strict=True) if mark in possible}
+    return Numbers(readings, "".join(symbols), np.isnan(values).sum(0) == 1, np.abs(values[0] - values[1]) > 0)
 
 
 def non_numbers(distinct: Sequence[str]) -> tuple[list[str], bool]:

@@ -1,38 +1,34 @@
-"""Codes a table's raw values as a model's inputs: each number by its column's quantiles, each category by a sign."""
+"""Codes a table's raw values as a model's inputs: each number by its column's bins, each category by a sign."""
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from bamsprod_optax.training._data.examples import Names
+from bamsprod_optax.training._data import bins
+from bamsprod_optax.training._data.bins import BINS
+from bamsprod_optax.training._data.examples import Names, Split, training_and_validation_rows
 
-BINS = 16
 _RAMP_LEVELS = 64  # Rounding a ramp keeps the first layer's sums exact in any order.
 _MISSING_MARKS = 4
+_HIDDEN_PER_ROW = 0.05
 _SAMPLED_ROWS = 100_000
 
 Values = tuple[float, ...]
 
 
-def bin_edges(values: np.ndarray) -> np.ndarray:
-    """Returns the least value, up to 15 cuts that lie between distinct values, and the greatest value.
+def _short(values: Iterable[float]) -> Values:
+    """The shortest decimals that give the same float32, since every exported file holds them as text."""
+    return tuple(float(str(np.float32(value))) for value in values)
 
-    The bins hold equal shares, except that a frequent value counts for one bin at most, and leaves the rest to others.
-    """
-    distinct, counts = np.unique(values, return_counts=True)
-    below = np.arange(len(distinct) - 1)
-    if len(distinct) > BINS:
-        weights = counts.astype(float)
-        for _ in range(100):
-            weights = np.minimum(counts, weights.sum() / BINS)
-        shares = np.cumsum(weights) / weights.sum()
-        below = np.unique(np.searchsorted(shares[:-2], np.arange(1, BINS) / BINS - 1e-9))
-    cuts = (distinct[below] / 2 + distinct[below + 1] / 2).astype(np.float32)
-    cuts = np.where(cuts < distinct[below + 1], cuts, distinct[below])  # Neighbouring floats have none between them.
-    return np.concatenate([distinct[:1], cuts, distinct[-1:]])
+
+def _standardization(values: np.ndarray) -> Values:
+    clipped = values.astype(float).clip(*bins.inner_range(values))
+    return _short([clipped.min(), clipped.max(), clipped.mean(), 1 / clipped.std() if clipped.std() > 1e-30 else 0])
 
 
 def _spread_over_bins(values: Values) -> np.ndarray:
@@ -53,19 +49,28 @@ class Coding:
     edges: tuple[Values, ...]  # of each column's bins; none for categories
     medians: Values  # stand in for missing values; -1 for categories
     category_counts: tuple[int, ...]
-    had_missing: tuple[bool, ...]  # If any column had, each gets a sign for that. The others' signs never change.
+    had_missing: tuple[bool, ...]  # If any column had, each gets a sign for that. The others' signs never change,
+    learns_missing: bool = False  # unless training hides some of their values.
+    shortcut: tuple[Values, ...] = ()  # For each column: the limits, the mean and the scale that standardize it.
 
     @classmethod
-    def fit(cls, inputs: np.ndarray, categories: tuple[Names | None, ...] | None, form: str) -> "Coding":
-        counts = tuple(len(names or ()) for names in categories or [None] * inputs.shape[1])
-        edges, medians, had_missing = [], [], []
-        for count, column in zip(counts, inputs[:: -(-len(inputs) // _SAMPLED_ROWS)].T, strict=True):
-            present = np.float32(column)[~np.isnan(np.float32(column))]  # type: ignore[index]
-            had_missing.append(len(present) < len(column))
-            present = present if len(present) else np.zeros(1, np.float32)
-            edges.append(() if count else tuple(bin_edges(present).tolist()))
-            medians.append(-1.0 if count else float(np.quantile(present, 0.5, method="lower")))
-        return cls(form, tuple(edges), tuple(medians), counts, tuple(had_missing))
+    def fit(
+        cls, data: Split, categories: tuple[Names | None, ...] | None, form: str, has_shortcut: bool = False
+    ) -> "Coding":
+        """Fits it to the rows that are trained on, so that the cuts know nothing of the validation labels."""
+        counts = tuple(len(names or ()) for names in categories or [None] * data.inputs.shape[1])
+        rows = training_and_validation_rows(len(data.labels))[0]
+        edges, medians, had_missing, shortcut = [], list[float](), [], []
+        for count, column in zip(counts, data.inputs.T, strict=True):
+            present = rows[~np.isnan(column[rows])]
+            had_missing.append(len(present) < len(rows))
+            present = present[:_SAMPLED_ROWS]
+            x = column[present].astype(np.float32) if len(present) and not count else np.zeros(1, np.float32)
+            found = bins.quantile_edges(x) if form == "rank" else bins.supervised_edges(x, data.labels[present])
+            edges.append(() if count else _short(found))
+            medians += [-1.0] if count else _short([np.quantile(x, 0.5, method="lower")])
+            shortcut += [_standardization(x)] * has_shortcut
+        return cls(form, tuple(edges), tuple(medians), counts, tuple(had_missing), shortcut=tuple(shortcut))
 
     @property
     def width(self) -> int:
@@ -87,10 +92,22 @@ class Coding:
             return flags.astype(np.float32)
         return jnp.broadcast_to(_signs(flags)[..., None], (*flags.shape, times))
 
+    def _filled(self, rows: ArrayLike) -> jax.Array:
+        return jnp.where(jnp.isnan(rows), np.float32([self.medians]), rows)
+
+    def standardized(self, rows: ArrayLike) -> jax.Array:
+        """The linear shortcut's inputs: each number, clipped and standardized. A category gives 0."""
+        low, high, mean, scale = np.array(self.shortcut, np.float32).T[:, None]
+        return (jnp.clip(self._filled(rows), low, high) - mean) * scale
+
+    def hide_some(self, key: jax.Array, rows: jax.Array) -> jax.Array:
+        """Makes a few values missing in columns that had none, so that the model learns how little it then knows."""
+        chances = np.where([self.had_missing], 0, _HIDDEN_PER_ROW / len(self.had_missing))
+        return jnp.where(jax.random.uniform(key, rows.shape) < chances, np.nan, rows)
+
     def __call__(self, rows: jax.Array) -> jax.Array:
         """From rows of numbers, categories' indices and NaN for missing values, to rows of coded inputs."""
-        is_missing = jnp.isnan(rows)
-        rows, parts, start = jnp.where(is_missing, np.float32([self.medians]), rows), [], 0
+        is_missing, rows, parts, start = jnp.isnan(rows), self._filled(rows), [], 0
         for count, group in itertools.groupby(self.category_counts):
             stop = start + len(list(group))
             x, edges, start = rows[:, start:stop], self.edges[start:stop], stop
@@ -99,8 +116,9 @@ class Coding:
                 parts.append(self._repeated(is_each, max(BINS // count, 1)))
             else:
                 parts.append(self._numbers(x, edges))
-        if any(self.had_missing):
-            parts.append(self._repeated(is_missing & np.array([self.had_missing]), _MISSING_MARKS))
+        if self.learns_missing or any(self.had_missing):
+            flags = is_missing if self.learns_missing else is_missing & np.array([self.had_missing])
+            parts.append(self._repeated(flags, _MISSING_MARKS))
         return jnp.concatenate([part.reshape(part.shape[0], np.prod(part.shape[1:])) for part in parts], 1)
 
     def sample(self, count: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bamsprod_optax.training._data import cells, labels
-from bamsprod_optax.training._data.examples import Names, ReadOptions
+from bamsprod_optax.training._data.examples import Names
 from bamsprod_optax.training._messages import listed, warn
 
 MOST_CATEGORIES = 1000
@@ -77,38 +77,3 @@ class Column(NamedTuple):
                 f"{self.path}: column {self.name!r} is in {numbers.symbol or 'plain numbers'}, but in training it was "
                 f"in {trained or 'plain numbers'}. Convert it."
             )
-
-
-class DecimalMark:
-    """Settles a column such as 1.250, 12.500, which holds numbers under either mark, by the file's other columns."""
-
-    def __init__(self, separator: str, options: ReadOptions):
-        trained = dict(options.cell_types.decimal_marks) if options.cell_types else {}
-        # Where the comma marks decimals, programs separate cells otherwise.
-        self._flag, self._default, self._seen = options.decimal, ({",": "."} | trained).get(separator), set[str]()
-
-    @property
-    def mark(self) -> str | None:
-        """The file's decimal mark, if the columns so far show one."""
-        if self._flag or not self._seen:
-            return self._flag or self._default
-        return min(self._seen) if len(self._seen) == 1 else None
-
-    def is_needed_for(self, numbers: cells.Numbers) -> bool:
-        """Whether the two marks read a column differently. A column that only one can read counts as evidence."""
-        first, *others = numbers.readings.values()
-        if not others:
-            self._seen.update(numbers.readings)
-        return bool(others) and not np.array_equal(first, others[0], equal_nan=True)
-
-    def values(self, column: Column, numbers: cells.Numbers) -> np.ndarray:
-        """The number in each row."""
-        if not self.is_needed_for(numbers):
-            return numbers.any_reading[column.indices]
-        if not self.mark:
-            example = column.distinct[np.nanargmax(np.abs(np.subtract(*numbers.readings.values())) > 0)]
-            raise ValueError(
-                f"{column.describe(example)}, and nothing in the file shows whether that mark is for decimals or for "
-                "thousands. Name the decimal mark, with `--decimal .` or `--decimal ,`."
-            )
-        return numbers.readings[self.mark][column.indices]

@@ -77,7 +77,24 @@ def find_header(path: Path, wanted: Names) -> Header:
                     break
     if not candidates:
         raise ValueError(f"{path} has no rows. It needs a header, and then one row for each example.")
-    return max(candidates, key=lambda candidate: candidate[0])[1]
+    header = max(candidates, key=lambda candidate: candidate[0])[1]
+    return header._replace(names=["", *header.names]) if _has_row_names(path, lines, header) else header
+
+
+def _has_row_names(path: Path, lines: list[str], header: Header) -> bool:
+    """Whether each row starts with a name that the header has no cell for, as R writes them.
+
+    A stray separator or a forgotten name also adds a cell, so the first ones must be distinct, and look like names.
+    """
+    rows = list(_filled_rows(path, lines[header.line :], header.separator, header.line + 1))
+    rows = rows[:-1] if len(lines) == _HEADER_WITHIN else rows  # The last may be cut short.
+    if any(len(row) != len(header.names) + 1 for _, row in rows) or not any(row[-1].strip() for _, row in rows):
+        return False
+    names = [row[0] for _, row in rows]
+    if not all(map(str.isdecimal, names)):
+        return len(set(names)) == len(names) and all(re.search(r"[^\W\deE]", name) for name in names)
+    is_quoted = all(lines[line - 1].startswith('"') for line, _ in rows)
+    return len(set(names)) == len(names) and (is_quoted or list(map(int, names)) == list(range(1, len(names) + 1)))
 
 
 def _swallows_rows(cell: str, header: Header) -> bool:
@@ -101,10 +118,11 @@ def rows_below(path: Path, header: Header) -> Iterator[tuple[int, list[str]]]:
                 )
             if "\0" in text:
                 raise ValueError(f"{path}, line {line} holds a NUL byte, so the file is damaged. Save it again.")
+            if row == names:  # Files that were joined repeat their header.
+                continue
             if len(row) < width or any(map(str.strip, row[width:])):
                 raise ValueError(
                     f"{path}, line {line}: there are {len(row)} cells, but line {header.line} names {width}. Give each "
                     "column a name and each row a cell for it, quote text that holds a separator, and delete any notes."
                 )
-            if row != names:  # Files that were joined repeat their header.
-                yield line, row
+            yield line, row

@@ -44,6 +44,8 @@ class ReadOptions(NamedTuple):
     label: str | None = None
     ignore: Names = ()
     categorical: Names = ()
+    keep: Names = ()  # inputs, even if they count the rows
+    ignore_label: Names = ()
     decimal: str | None = None
     columns: Names | None = None
     cell_types: CellTypes | None = None  # of `columns` in training
@@ -66,6 +68,10 @@ def held_out_rows(total: int, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the remaining rows, and `count` rows that are drawn the same way on every call."""
     order = np.random.RandomState(0).permutation(total)  # NumPy never changes this stream.
     return order[count:], order[:count]
+
+
+def training_and_validation_rows(total: int) -> tuple[np.ndarray, np.ndarray]:
+    return held_out_rows(total, min(max(total // 10, 1), 5000))
 
 
 class Rows:

@@ -24,7 +24,12 @@ class Classes(NamedTuple):
 
 def choose_task(labels: np.ndarray, requested: str | None, source: object, is_table: bool) -> str:
     """Decides what labels that are numbers mean. It raises if they could as well be classes as quantities."""
-    values = np.unique(labels)
+    values, fractional = np.unique(labels), labels[labels % 1 != 0]
+    if not requested and len(values) <= FEW_CLASSES and 0 < len(fractional) <= max(len(labels) / 50, len(labels) >= 10):
+        raise ValueError(
+            f"The labels in {source} are a few whole numbers, except for {fractional[0]:g}. Correct that one, or pass "
+            "`--task regression` or `--task classification`."
+        )
     if requested or (values % 1).any():
         return requested or "regression"
     # Pictures and windows of many classes number them from 0 or 1. In a table, so does a count.

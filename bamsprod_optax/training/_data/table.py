@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from bamsprod_optax.training._data import cells, csv_rows, labels, memory
-from bamsprod_optax.training._data.column import Column, DecimalMark
+from bamsprod_optax.training._data.column import Column
+from bamsprod_optax.training._data.decimal_mark import DecimalMark
 from bamsprod_optax.training._data.examples import CellTypes, Contents, Names, ReadOptions, Split
 from bamsprod_optax.training._messages import listed, warn
 
 SUFFIXES = {".csv", ".tsv", ".tab", ".txt"}
-_NO_LABEL = {"", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "?"}  # Other spellings, such as "None", may be classes.
+_NO_LABEL, _MAYBE_NO_LABEL = {"", "#N/A", "NaN", "nan"}, {"NA", "N/A", "NULL", "?"}
 
 
 class _Cells:
@@ -71,44 +72,60 @@ def _input_columns(path: Path, header: csv_rows.Header, options: ReadOptions) ->
     return columns
 
 
+def _counts_rows(numbers: cells.Numbers, column: Column) -> bool:
+    """Whether a column numbers the rows, in any order and with a few gaps. The last row may hold a total."""
+    values = numbers.any_reading[column.indices[:-1]]
+    is_dense = len(values) >= 9 and np.ptp(values) < 1.5 * len(values) and not (values % 1).any()
+    return bool(is_dense and len(np.unique(values)) == len(values))
+
+
 def _read_inputs(
     text: _Cells, columns: Names, rows: np.ndarray, decimal: DecimalMark, options: ReadOptions
-) -> tuple[np.ndarray, CellTypes]:
+) -> tuple[np.ndarray, Names, CellTypes]:
+    """Returns the inputs at the rows that a mask keeps, and the columns that they come from."""
     inputs, trained = np.empty((rows.sum(), len(columns)), np.float32, "F"), options.cell_types
-    categories, symbols, undecided = list[Names | None](), [], {}
-    for place, name in enumerate(columns):
-        column, known = text.take(name, rows), trained.categories[place] if trained else None
-        is_declared = name in options.categorical
+    kept, categories, symbols, undecided = list[str](), list[Names | None](), [], {}
+    for name in columns:
+        column, place, is_declared = text.take(name, rows), len(kept), name in options.categorical
+        known = trained.categories[place] if trained else None
         numbers = None if is_declared or known is not None else cells.as_numbers(column.distinct)
         if trained and known is None:
             column.check_unit(numbers, trained.symbols[place])
         if not numbers:
             known = column.categories(is_declared) if known is None else known
             inputs[:, place] = column.indices_in(known)
-        elif decimal.is_needed_for(numbers):
-            undecided[place] = column, numbers
+        elif options.label and not options.columns and name not in options.keep and _counts_rows(numbers, column):
+            warn(
+                f"{text.path}: column {name!r} only numbers the rows, and is left out. To use it, pass --keep {name!r}."
+            )
+            continue
+        elif decimal.observe(column, numbers):
+            inputs[:, place] = numbers.any_reading[column.indices]
         else:
-            inputs[:, place] = decimal.values(column, numbers)
+            undecided[place] = column, numbers
+        kept.append(name)
         categories.append(known)
         symbols.append(numbers.symbol if numbers else "")
+    if not kept:
+        raise ValueError(f"{text.path} has no inputs but {listed(columns)}. Pass that as --keep, or add a column.")
     for place, (column, numbers) in undecided.items():
         inputs[:, place] = decimal.values(column, numbers)
     memory.return_freed()  # The text, before a test split copies the numbers.
-    return inputs, CellTypes(tuple(categories), tuple(symbols))
+    return inputs[:, : len(kept)], tuple(kept), CellTypes(tuple(categories), tuple(symbols))
 
 
-def _open(path: Path, options: ReadOptions) -> tuple[csv_rows.Header, Names, _Cells]:
+def _open(path: Path, options: ReadOptions) -> tuple[Names, _Cells, DecimalMark]:
     label = (options.label,) if options.label else ()
     header = csv_rows.find_header(path, (*label, *options.ignore, *options.categorical, *(options.columns or ())))
     columns = _input_columns(path, header, options)
-    return header, columns, _Cells(path, header, (*columns, *label))
+    text = _Cells(path, header, (*columns, *label))
+    return columns, text, DecimalMark(header.separator, len(text.lines), options)
 
 
 def read_unlabelled(path: Path, options: ReadOptions) -> tuple[Contents, Sequence[int]]:
     """Returns every row's inputs, and the line on which each row starts."""
-    header, columns, text = _open(path, options._replace(label=None, categorical=()))
-    rows, decimal = np.ones(len(text.lines), bool), DecimalMark(header.separator, options)
-    inputs, types = _read_inputs(text, columns, rows, decimal, options)
+    columns, text, decimal = _open(path, options := options._replace(label=None, categorical=()))
+    inputs, columns, types = _read_inputs(text, columns, np.ones(len(text.lines), bool), decimal, options)
     return Contents([Split(inputs, np.empty(0))], columns, cell_types=types), text.lines.tolist()
 
 
@@ -117,7 +134,7 @@ def _quantities(label: Column, options: ReadOptions) -> cells.Numbers | None:
     if options.task == "classification" or label.name in options.categorical:
         return None
     if numbers := cells.as_numbers(label.distinct):
-        values = np.concatenate(list(numbers.readings.values()))
+        values = np.concatenate([reading[label.indices] for reading in numbers.readings.values()])
         task = labels.choose_task(values[~np.isnan(values)], options.task, label.path, is_table=True)
         return numbers if task == "regression" else None
     others, mostly_numbers = cells.non_numbers(label.distinct)
@@ -146,14 +163,27 @@ def _without_last_row(split: Split, types: CellTypes, keep_categories: bool) -> 
     return Split(inputs, split.labels[:-1]), types._replace(categories=tuple(categories))
 
 
+def _missing_labels(label: Column, options: ReadOptions) -> set[str]:
+    """The spellings that mean no label. It raises for one such as NA, which among names may be North America."""
+    if label.name in options.categorical:
+        return {""}
+    unclear = [text for text in label.distinct if text in _MAYBE_NO_LABEL]
+    if unclear and not options.class_names and not cells.as_numbers(label.distinct):
+        raise ValueError(
+            f"{label.describe(unclear[0])}, which may be a class or a missing label. Pass --categorical "
+            f"{label.name!r} to make it a class, or --ignore-label {unclear[0]!r} to leave its rows out."
+        )
+    return (_NO_LABEL | _MAYBE_NO_LABEL) - set(options.class_names)
+
+
 def _labelled_rows(label: Column, numbers: cells.Numbers | None, options: ReadOptions) -> np.ndarray:
     """A mask of the rows that have a label. It says how many have none."""
-    absent = {""} if label.name in options.categorical else _NO_LABEL - set(options.class_names)
+    absent = set() if numbers else _missing_labels(label, options)
     is_absent = np.isnan(numbers.any_reading) if numbers else np.array([text in absent for text in label.distinct])
     if not (rows := ~is_absent[label.indices]).any():
         raise ValueError(f"{label.path}: column {label.name!r} is empty. Name the column that holds the labels.")
     if not rows.all():
-        spellings = listed(itertools.compress(label.distinct, is_absent))
+        spellings = listed(dict.fromkeys([*options.ignore_label, *itertools.compress(label.distinct, is_absent)]))
         warn(
             f"{label.path}: {np.sum(~rows):,} of {len(rows):,} rows are left out, the first on line "
             f"{label.lines[~rows][0]}, as their label is missing ({spellings})."
@@ -165,21 +195,20 @@ def read_labelled(path: Path, options: ReadOptions) -> Contents:
     if not options.label:
         names = csv_rows.find_header(path, ()).names
         raise ValueError(f"Name the column of {path} that holds the labels with --label. It has {listed(names, 20)}.")
-    header, columns, text = _open(path, options)
-    decimal = DecimalMark(header.separator, options)
+    columns, text, decimal = _open(path, options)
     label = text.take(options.label, np.ones(len(text.lines), bool))
-    if quantities := _quantities(label, options):
-        decimal.is_needed_for(quantities)
+    label = label._replace(distinct=["" if cell in options.ignore_label else cell for cell in label.distinct])
+    is_settled = (quantities := _quantities(label, options)) and decimal.observe(label, quantities)
     rows = _labelled_rows(label, quantities, options)
-    inputs, types = _read_inputs(text, columns, rows, decimal, options)
-    targets = decimal.values(label, quantities) if quantities else np.array(label.distinct, object)[label.indices]
+    inputs, columns, types = _read_inputs(text, columns, rows, decimal, options)
+    if quantities:
+        targets = quantities.any_reading[label.indices] if is_settled else decimal.values(label, quantities)
+    else:
+        targets = np.array(label.distinct, object)[label.indices]
     split = Split(inputs, targets[rows])
     numeric = {name: x for name, x, names in zip(columns, inputs.T, types.categories, strict=True) if names is None}
     if _ends_in_totals([*numeric.values(), *[split.labels] * bool(quantities)]):
         warn(f"{path}: line {text.lines[rows][-1]} holds the sums of the rows above it, and is left out.")
         split, types = _without_last_row(split, types, keep_categories=bool(options.cell_types))
-    for name, column in numeric.items():
-        if not options.columns and len(column) >= 10 and (np.diff(column) == 1).all():
-            warn(f"column {name!r} counts the rows, which gives sorted labels away. Pass --ignore {name!r}.")
-    types = types._replace(decimal_marks=((header.separator, decimal.mark),) if decimal.mark else ())
+    types = types._replace(decimal_marks=((decimal.separator, decimal.mark),) if decimal.mark else ())
     return Contents([split], columns, cell_types=types, task="regression" if quantities else "classification")

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bamsprod_optax.training._data.coding import Values, bin_edges
+from bamsprod_optax.training._data.bins import quantile_edges
+from bamsprod_optax.training._data.coding import Values
 from bamsprod_optax.training._data.examples import Shape, chunks
 from bamsprod_optax.training._messages import warn
 
@@ -62,7 +63,7 @@ def _sampled_values(inputs: np.ndarray, groups: int) -> np.ndarray:
 
 def _fences(values: np.ndarray) -> tuple[float, float]:
     """The limits beyond which a value would swamp the standard deviation, as a no-data code does."""
-    edges = bin_edges(values).astype(float)
+    edges = quantile_edges(values).astype(float)
     low, high = (edges[2], edges[-3]) if len(edges) > 8 else (-np.inf, np.inf)
     return low - _OUTLYING * (high - low), high + _OUTLYING * (high - low)
 

@@ -43,6 +43,9 @@ def inputs(contents):
         CLEAN.replace("-2", "mass,kind,length\n-2").rstrip(),
         '"mass","kind","length"\n"1.5","café","2e3"\n"-2","tea","4"\n',
         ",mass,kind,length\n0,1.5,café,2e3\n1,-2,tea,4\n",
+        '"mass" "kind" "length"\n"7" 1.5 "café" 2000\n"3" -2 "tea" 4\n',
+        "mass,kind,length\n1,1.5,café,2000\n2,-2,tea,4\n",
+        "mass\tkind\tlength\nMazda RX4\t1.5\tcafé\t2000\nFiat 128\t-2\ttea\t4\n",
     ],
 )
 def test_every_layout_gives_the_clean_result(load, text):
@@ -71,12 +74,14 @@ def test_numbers_and_missing_values_as_people_write_them(load, cells):
 @pytest.mark.parametrize(
     ("text", "options", "first"),
     [
-        (with_column("1.250", *["2.000"] * 200, "0.125"), {}, 1.25),
-        (with_column("1.250", *["2.000"] * 200, "1.000.000"), {}, 1250),
+        (with_column("1.250", *["2.000"] * 200, *["0.125"] * 5), {}, 1.25),
+        (with_column("1.250", *["2.000"] * 200, *["1.000.000"] * 5), {}, 1250),
         (with_column("1.250", "950"), dict(decimal=","), 1250),
         (with_column("1.250", "950"), dict(decimal="."), 1.25),
         (with_column("1,250", "950", separator=","), {}, 1250),
-        ('x,y,kind\n"1,250","0,5",a\n950,1,b\n', {}, 1.25),
+        ("x,y,kind\n" + '"1,250","0,5",a\n950,1,b\n' * 3, {}, 1.25),
+        ("x;y;z;kind\n12.125;0.5;1,2;a\n" + "12.125;0.5;1;b\n" * 200, {}, 12.125),
+        (with_column(*["12.125"] * 200, "1,2"), dict(decimal=","), 12125),
     ],
 )
 def test_a_mark_is_judged_from_the_whole_column_and_then_the_file(load, text, options, first):
@@ -87,6 +92,19 @@ def test_a_mark_is_judged_from_the_whole_column_and_then_the_file(load, text, op
     ("text", "message"),
     [
         (with_column("950", "1.250"), "line 3: column 'x' holds '1.250'.*--decimal"),
+        *(
+            (with_column(*["12.125"] * 200, "1,2", separator=mark), "holds '12.125'.*--decimal.*line 202.*'1,2'")
+            for mark in ",;"
+        ),
+        (with_column("1,2", "12.125", separator=","), "holds '12.125'.*--decimal"),
+        (with_column(*["1.250"] * 200, "1.2"), "holds '1.250'.*--decimal.*line 202.*'1.2'"),
+        ("x;y;kind\n" + "12.125;1;a\n" * 200 + "12.125;1,2;b\n", "'x' holds '12.125'.*line 202: column 'y'"),
+        ("x;y;kind\n" + "0.5;12.125;a\n" * 200 + "0.5;1,2;b\n", "line 202: .*'1,2', but the file's decimal mark is"),
+        ("x,kind\n" + "1,0\n2,1\n" * 50 + "3,0.5\n", "whole numbers, except for 0.5"),
+        ("x,kind\n1,EU\n2,NA\n", "line 3: .*'NA'.*--categorical 'kind'.*--ignore-label 'NA'"),
+        ("mass,kind\n1,5,a\n3,5,b\n", "line 2: there are 3 cells"),
+        ("mass,kind\n1.5,2,a\n2.5,2,b\n", "line 2: there are 3 cells"),
+        ("mass,kind\nred,2,a\nred,3,b\n", "line 2: there are 3 cells"),
         (with_column("1.5", "2.5", "3,5"), "line 4: column 'x' holds '3,5'"),
         (with_column("1", "2", "light"), "line 4: column 'x' holds 'light'.*--ignore 'x' or --categorical 'x'"),
         (with_column("1", "2", "inf"), "holds 'inf'"),
@@ -157,8 +175,35 @@ def test_choosing_columns(load, capsys):
     assert load(CLEAN, ignore=("mass",)).columns == ("length",)
     with pytest.raises(ValueError, match="--label. It has 'mass', 'kind', 'length'"):
         load("Drinks\n" + CLEAN, label=None)
-    load("Id,kind\n" + "".join(f"{row},{row // 5}\n" for row in range(10)))
-    assert "'Id' counts the rows" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [range(20), range(20, 0, -1), np.roll(range(20), 7), [*range(8), *range(12, 24)], range(10**9, 10**9 + 20)],
+)
+def test_a_column_that_numbers_the_rows_is_left_out_unless_it_is_kept(load, capsys, numbers):
+    text = "id,x,kind\n" + "".join(f"{number},{row * row},{row // 10}\n" for row, number in enumerate(numbers))
+    assert load(text).columns == ("x",) and inputs(load(text))[:3].tolist() == [[0], [1], [4]]
+    assert "'id' only numbers the rows" in capsys.readouterr().err
+    assert load(text, keep=("id",)).columns == load(text, columns=("id", "x")).columns == ("id", "x")
+    with pytest.raises(ValueError, match="no inputs but 'id'.*--keep"):
+        load(text, ignore=("x",))
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "kept"),
+    [
+        ("EU None", {}, "EU None"),
+        ("EU NA", dict(categorical=("kind",)), "EU NA"),
+        ("EU NA None", dict(ignore_label=("NA",)), "EU None"),
+        ("EU NA ?", dict(class_names=("EU", "NA")), "EU NA"),
+        ("EU NaN AS", {}, "EU AS"),
+        ("0 NA 1", {}, "0 1"),
+    ],
+)
+def test_labels_that_look_missing(load, names, options, kept):
+    found = load("x,kind\n" + "".join(f"1,{name}\n" for name in names.split()), **options)
+    assert found.splits[0].labels.tolist() == kept.split()
 
 
 def test_a_table_past_the_limit_is_refused_from_its_first_rows(load, monkeypatch):

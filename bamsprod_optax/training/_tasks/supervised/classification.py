@@ -28,6 +28,9 @@ class Classification:
         return len(self.classes.names)
 
     def loss(self, logits: jax.Array, labels: jax.Array) -> jax.Array:
+        """`labels` are indices, or rows of probabilities."""
+        if labels.ndim == logits.ndim:
+            return optax.softmax_cross_entropy(logits, labels)
         return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
     def distillation_loss(self, logits: jax.Array, teachers: jax.Array) -> jax.Array:

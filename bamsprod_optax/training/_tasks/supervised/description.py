@@ -14,13 +14,14 @@ from bamsprod_optax.training._data.examples import CellTypes, Names, ReadOptions
 from bamsprod_optax.training._data.labels import Classes
 from bamsprod_optax.training._data.load import Dataset
 from bamsprod_optax.training._data.units import Units
+from bamsprod_optax.training._messages import warn
 from bamsprod_optax.training._tasks.supervised.classification import Classification
 from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
 from bamsprod_optax.training._tasks.supervised.regression import Regression
 
-VERSION = 2
+VERSION = 3
 FILE = "classifier.json"
-_MOST_BINNED_COLUMNS = 128  # Sixteen inputs for each would make a wider table slow, and its model large.
+MOST_BINNED_COLUMNS = 128  # Sixteen inputs for each would make a wider table slow, and its model large.
 
 
 def _with_tuples(value: Any) -> Any:
@@ -73,7 +74,7 @@ class Description:
         return inputs.sample(count) if isinstance(inputs, Coding) else inputs.sample(count, self.shape)
 
     def check_inputs(self, inputs: np.ndarray, source: object) -> None:
-        """Warns of inputs in other units, and raises for missing values that the model cannot take."""
+        """Warns of inputs in other units or newly missing, and raises for missing values that the model cannot take."""
         if inputs.ndim == 2 and isinstance(self.preprocessing, Units) and np.isnan(inputs).any():
             raise ValueError(
                 f"{source} has missing values, but the model is from a release that took none. "
@@ -81,6 +82,13 @@ class Description:
             )
         ranges, is_table = self.preprocessing.ranges(), len(self.shape) == 1
         names = [f"{'column' if is_table else 'channel'} {name!r}" for name in self.columns or range(ranges.shape[1])]
+        if isinstance(self.preprocessing, Coding):
+            for name, column, had_missing in zip(names, inputs.T, self.preprocessing.had_missing, strict=True):
+                if not had_missing and len(rows := np.flatnonzero(np.isnan(column))):
+                    warn(
+                        f"{source}: {name} is missing in {len(rows):,} of {len(column):,} rows, first in row "
+                        f"{rows[0] + 1:,}, but never was in training. Their results are guesses until it is filled in."
+                    )
         units.warn_of_other_units(inputs, ranges, names if is_table or names[1:] else ["the inputs"], source)
 
     def to_json(self) -> str:
@@ -118,8 +126,10 @@ def describe(settings: Settings, data: Dataset, label: str | None = None) -> Des
     shape, levels = inputs.shape[1:], None
     preprocessing: Units | Coding
     if len(shape) == 1:
-        form = "rank" if settings.model or shape[0] > _MOST_BINNED_COLUMNS else "steps" if data.classes else "ramps"
-        preprocessing = Coding.fit(inputs, details.cell_types and details.cell_types.categories, form)
+        form = "rank" if settings.model or shape[0] > MOST_BINNED_COLUMNS else "steps" if data.classes else "ramps"
+        has_shortcut = form == "ramps" or (form == "steps" and settings.recipe == "table")
+        preprocessing = Coding.fit(data.train, details.cell_types and details.cell_types.categories, form, has_shortcut)
+        preprocessing = dataclasses.replace(preprocessing, learns_missing=has_shortcut and form == "steps")
     else:
         # Windows are normalised by channel. That suits grey pictures too, so nothing need tell the two apart.
         by_channel = details.may_be_windows and RECIPES[settings.recipe].takes != "pictures" and not settings.augment

@@ -30,9 +30,15 @@ class Predictor(nnx.Module):
 
     def __init__(self, body: nnx.Module, description: Description):
         self.body, self.description = body, description
+        if isinstance(coding := description.preprocessing, Coding) and coding.shortcut:
+            shape = len(coding.shortcut), description.task.outputs
+            self.shortcut = nnx.Linear(*shape, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        outputs, task = self.body(self.description.preprocessing(inputs)), self.description.task  # type: ignore[operator]
+        preprocessing, task = self.description.preprocessing, self.description.task
+        outputs = self.body(preprocessing(inputs))  # type: ignore[operator]
+        if isinstance(preprocessing, Coding) and preprocessing.shortcut:
+            outputs += self.shortcut(preprocessing.standardized(inputs))
         return outputs * task.deviation + task.mean if isinstance(task, Regression) else outputs
 
 
@@ -74,8 +80,10 @@ def to_float(model: nnx.Module) -> None:
 
 def _recipes_body(description: Description) -> Callable[..., nnx.Module]:
     recipe, coding = RECIPES[description.recipe], description.preprocessing
-    if recipe.takes != "any" and len(description.shape) == 1:
-        raise ValueError(f"The recipe {description.recipe!r} needs {recipe.takes}, not a table. Use `small` or `mlp`.")
+    if recipe.takes != "any" and (recipe.takes == "tables") != (len(description.shape) == 1):
+        raise ValueError(f"The recipe {description.recipe!r} needs {recipe.takes}. Leave --recipe out, or use `mlp`.")
+    if recipe.takes == "tables":
+        return recipe.build
     takes_signs = isinstance(coding, Coding) and coding.form == "steps"
     build = functools.partial(recipe.build, input_quantizer=ste_sign) if takes_signs else recipe.build
     return build if description.classes else functools.partial(with_real_head, build)
@@ -137,10 +145,10 @@ def outputs_of(model: Any, inputs: np.ndarray, mesh: Mesh | None = None) -> np.n
     def batch(start: int) -> jax.Array:
         rows = np.minimum(start + np.arange(size), len(inputs) - 1)
 
-        def share(index: Any) -> np.ndarray:
+        def shard(index: Any) -> np.ndarray:
             return inputs[rows[index[0]]].astype(np.float32)
 
-        return jax.make_array_from_callback((size, *inputs.shape[1:]), _devices.by_rows(mesh), share)
+        return jax.make_array_from_callback((size, *inputs.shape[1:]), _devices.by_rows(mesh), shard)
 
     parts = _devices.fetched(call(batch(start)) for start in range(0, len(inputs), size))
     outputs = np.concatenate([part.astype(np.float32) for part in parts])[: len(inputs)]

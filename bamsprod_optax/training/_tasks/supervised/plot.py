@@ -67,14 +67,16 @@ def confusion(labels: np.ndarray, predicted: np.ndarray, names: Sequence[str | N
     mistakes = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(names))[present]
     shown = np.sort(present[np.argsort(-mistakes, kind="stable")[:MOST_CLASSES]])
     counts = np.array([np.bincount(predicted[labels == label], minlength=len(names)) for label in shown])
-    counts, shares = counts[:, shown], counts[:, shown] / counts.sum(1, keepdims=True).clip(1)
+    counts, fractions = counts[:, shown], counts[:, shown] / counts.sum(1, keepdims=True).clip(1)
 
     side = 3.5 + 0.35 * len(shown)
     figure = Figure(figsize=(side + 1, side), layout="constrained")
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="Share of the true class", shrink=0.7)
+    figure.colorbar(
+        axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1), label="Fraction of the true class", shrink=0.7
+    )
     for row, column in np.argwhere(counts).tolist():
-        colour = "white" if shares[row, column] > 0.5 else "black"
+        colour = "white" if fractions[row, column] > 0.5 else "black"
         axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, fontsize="small")
     ticks = [name if len(name) <= 24 else f"{name[:11]}…{name[-12:]}" for name in (str(names[i]) for i in shown)]
     axes.set_xticks(range(len(shown)), ticks, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)

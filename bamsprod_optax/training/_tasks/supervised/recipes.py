@@ -37,6 +37,25 @@ def mlp(shape: Shape, classes: int, rngs: nnx.Rngs, widths: Shape, input_quantiz
     return nnx.Sequential(*layers)
 
 
+class InputScale(nnx.Module):
+    """A learned factor for each input. 1-bit weights alone cannot ignore one."""
+
+    def __init__(self, features: int):
+        self.scale = nnx.Param(jnp.ones(features))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return x * self.scale[...][None]
+
+
+def table(shape: Shape, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
+    """An MLP with 1-bit hidden weights, ReLUs and a full-precision head."""
+    layers: list[Any] = [InputScale(shape[0])]
+    for inputs, width in itertools.pairwise((shape[0], 128, 64)):
+        binary = bnn.BinaryLinear(inputs, width, use_bias=False, input_quantizer=None, rngs=rngs)
+        layers += [binary, Norm(width, rngs=rngs), nnx.relu]
+    return nnx.Sequential(*layers, nnx.Linear(64, outputs, kernel_init=nnx.initializers.zeros, rngs=rngs))
+
+
 def _lift_shadows(x: jax.Array) -> jax.Array:
     """The square root of each value's height above its image's darkest. Rounding keeps the next layer's sums exact."""
     return jnp.round(32 * jnp.sqrt(x - x.min((1, 2, 3), keepdims=True))) / 16
@@ -150,6 +169,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "small": Recipe(functools.partial(mlp, widths=(256, 256)), 2500, 64, most_epochs=40),
     "mlp": Recipe(functools.partial(mlp, widths=(1024, 1024)), 5000, 256),
+    "table": Recipe(table, 1500, 256, takes="tables"),
     "conv1d": Recipe(conv1d, 2500, 64, takes="windows", most_epochs=40),
     "voting": Recipe(voting, 7000, 512, takes="pictures", augment=("shift", "erase")),
     "conv": Recipe(conv, 8000, 64, takes="pictures"),

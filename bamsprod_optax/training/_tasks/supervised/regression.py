@@ -31,7 +31,7 @@ class Regression:
         return regression
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
-        """The squared error, as a share of the labels' variance."""
+        """The squared error, as a fraction of the labels' variance."""
         return ((outputs[:, 0] - labels) / self.deviation) ** 2
 
     def distillation_loss(self, outputs: jax.Array, teachers: jax.Array) -> jax.Array:

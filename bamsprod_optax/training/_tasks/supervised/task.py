@@ -11,13 +11,14 @@ from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._batches import rows_of_step
 from bamsprod_optax.training._data.coding import Coding
-from bamsprod_optax.training._data.examples import Split, held_out_rows, take_rows
+from bamsprod_optax.training._data.examples import Split, take_rows, training_and_validation_rows
 from bamsprod_optax.training._data.load import Dataset
 from bamsprod_optax.training._tasks.supervised import augment, trained
 from bamsprod_optax.training._tasks.supervised.description import Description
 from bamsprod_optax.training._tasks.supervised.model import outputs_of
 
-TEACHERS_SHARE = 0.9
+DISTILLATION_WEIGHT = 0.9
+_MOST_ROWS, _MOST_INPUTS, _MOST_OUTPUTS, _MOST_WORK = 100_000, 4096, 20, 2 * 10**7  # for the trees
 
 
 def stacked_axes(model: nnx.Module) -> Any:
@@ -32,6 +33,16 @@ def stacked_axes(model: nnx.Module) -> Any:
     return nnx.map_state(lambda path, _: depths.get(path[:-1], 0), nnx.state(model, nnx.Param))
 
 
+def _needs_synthetic_rows(description: Description, settings: Settings, rows: int) -> bool:
+    """Not where trees that see only this data would undo another teacher's work or an earlier run's, or take long."""
+    if settings.recipe != "table" or settings.model or settings.init or settings.teacher_checksum:
+        return False
+    coding, outputs = description.preprocessing, description.task.outputs
+    is_narrow = isinstance(coding, Coding) and coding.form != "rank" and coding.width <= _MOST_INPUTS
+    is_small = rows <= _MOST_ROWS and outputs <= _MOST_OUTPUTS and rows * description.shape[0] * outputs <= _MOST_WORK
+    return is_narrow and is_small
+
+
 class SupervisedTask:
     """A `Task`. `build` gives the model before training, and `teacher` is a function that is also a pytree."""
 
@@ -41,11 +52,20 @@ class SupervisedTask:
         self, build: Callable[[], nnx.Module], description: Description, settings: Settings, data: Dataset, teacher: Any
     ):
         self._build, self._description, self._settings, self._data = build, description, settings, data
-        count = len(data.train.labels)
-        self._rows, held = held_out_rows(count, min(max(count // 10, 1), 5000))
+        self._rows, held = training_and_validation_rows(len(data.train.labels))
         self.examples, self._validation = data.train, take_rows(data.train, held)
+        self._is_extended = _needs_synthetic_rows(description, settings, len(self._rows))
+        if self._is_extended:
+            from bamsprod_optax.training._tasks.supervised import synthetic  # scikit-learn takes a second to import.
+
+            if jax.process_index() == 0:
+                print(f"Labelling {synthetic.ROWS:,} synthetic rows with a linear model and boosted trees", flush=True)
+            self.examples = synthetic.extend(take_rows(data.train, self._rows), description, settings.seed)
+            self._rows = np.arange(len(self.examples.labels))
         self.teacher = _devices.place(teacher, _devices.mesh_of_all())
-        self.keeps_best = not description.classes or isinstance(description.preprocessing, Coding)
+        self.keeps_best = (
+            not description.classes or isinstance(description.preprocessing, Coding)
+        ) and not self._is_extended
         abstract_model = nnx.eval_shape(build)
         self.shapes, self.stacked = trained.split(abstract_model)[1:], stacked_axes(abstract_model)
         parameters = _devices.with_shardings(self.shapes, _devices.mesh_of_all(), split=False)
@@ -67,16 +87,22 @@ class SupervisedTask:
 
     def loss(self, params: Any, stats: Any, batch: Any, step: jax.Array, teacher: Any) -> tuple[jax.Array, Any]:
         (inputs, labels), task = batch, self._description.task
-        inputs = augment.apply(
-            self._settings.augment, jax.random.fold_in(jax.random.key(self._settings.seed), step), inputs
-        )
+        key, coding = jax.random.fold_in(jax.random.key(self._settings.seed), step), self._description.preprocessing
+        inputs = augment.apply(self._settings.augment, key, inputs)
+        if isinstance(coding, Coding) and coding.learns_missing:
+            inputs = coding.hide_some(key, inputs)
         model = nnx.merge(self._graph, params, stats, copy=True)
         loss = task.loss(outputs := model(inputs), labels)
         if teacher is not None:
-            loss = TEACHERS_SHARE * task.distillation_loss(outputs, teacher(inputs)) + (1 - TEACHERS_SHARE) * loss
+            loss = (
+                DISTILLATION_WEIGHT * task.distillation_loss(outputs, teacher(inputs))
+                + (1 - DISTILLATION_WEIGHT) * loss
+            )
         return loss.mean(), nnx.state(model, nnx.Not(nnx.Param))
 
     def finish(self, params: Any, stats: Any) -> Any:
+        if self._is_extended:  # The statistics must stay those of the synthetic rows.
+            return stats
         trained.reestimate_statistics(model := self.model(params, stats), self._data)
         return _devices.place(nnx.state(model, nnx.Not(nnx.Param)), _devices.mesh_of_all())
 

@@ -24,7 +24,13 @@ from bamsprod_optax.training._messages import print_table
 from bamsprod_optax.training._options import Options, different_run
 from bamsprod_optax.training._tasks.supervised import fine_tuning, plot, trained
 from bamsprod_optax.training._tasks.supervised.augment import AUGMENTATIONS
-from bamsprod_optax.training._tasks.supervised.description import Description, describe, mismatch, stored_in
+from bamsprod_optax.training._tasks.supervised.description import (
+    MOST_BINNED_COLUMNS,
+    Description,
+    describe,
+    mismatch,
+    stored_in,
+)
 from bamsprod_optax.training._tasks.supervised.model import builder, outputs_of
 from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
 from bamsprod_optax.training._tasks.supervised.task import SupervisedTask
@@ -39,6 +45,8 @@ def _read(options: Options, checkpoint: Checkpoint | None, source: Description |
         label=flags.label,
         ignore=tuple(flags.ignore or ()),
         categorical=tuple(flags.categorical or ()),
+        keep=(*(flags.keep or ()), *(earlier.columns or ())),
+        ignore_label=tuple(flags.ignore_label or ()),
         decimal=flags.decimal or ("." if resumed and resumed.version < 2 else None),
         columns=earlier.columns if source else None,
         cell_types=earlier.cell_types if source else None,
@@ -48,7 +56,7 @@ def _read(options: Options, checkpoint: Checkpoint | None, source: Description |
         eight_bit=bool(resumed and resumed.version < 2),
     )
     data, is_csv = load.load_data(options.data, read), Path(options.data).suffix.lower() in table.SUFFIXES
-    applies = dict.fromkeys(("label", "ignore", "categorical", "decimal"), is_csv)
+    applies = dict.fromkeys(("label", "ignore", "categorical", "keep", "ignore_label", "decimal"), is_csv)
     applies |= dict.fromkeys(("size", "class_depth"), data.details.from_picture_files)
     if misplaced := [name for name, fits in applies.items() if vars(flags)[name] and not fits]:
         raise ValueError(f"--{misplaced[0].replace('_', '-')} does not apply to {options.data}. Leave it out.")
@@ -60,6 +68,8 @@ def _read(options: Options, checkpoint: Checkpoint | None, source: Description |
 
 def _default_recipe(options: Options, data: load.Dataset) -> str:
     flags, shape = options.supervised, data.train.inputs.shape
+    if len(shape) == 2 and shape[1] <= MOST_BINNED_COLUMNS and not flags.model:
+        return "table"
     if not data.details.may_be_windows or flags.model or set(flags.augment or ()) - {"none"}:
         return "small"
     if shape[2] >= 4 * shape[1]:

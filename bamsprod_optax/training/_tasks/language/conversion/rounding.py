@@ -15,7 +15,7 @@ from bamsprod_optax.lm._scales import nearest_level
 
 # Both are relative to the diagonal of `gram`, and keep the result from fitting the noise of a small sample.
 RIDGE, DAMPING = 0.1, 0.2
-_THRESHOLDS = 0.08, 0.7, 14  # The shares of a group's largest weight under which a weight may become 0, as a linspace.
+_THRESHOLDS = 0.08, 0.7, 14  # A linspace of fractions of a group's largest weight, under which one becomes 0.
 _ROWS_AT_ONCE = 32
 
 
