@@ -160,21 +160,46 @@ def _accuracy(cases: dict) -> dict[str, Table]:
 
 
 def _tables(cases: dict) -> dict[str, Table]:
-    rows = [["Table", "Rows x inputs", "Score", "`bamsprod train`", "Boosted trees", "Linear", "Ours less the trees"]]
-    for task, (title, scale, digits) in {"classification": ("accuracy", 100, 1), "regression": ("R²", 1, 3)}.items():
-        means = []
-        for name in dict.fromkeys(case["table"] for case in cases.values() if case["task"] == task):
-            runs = [case for case in cases.values() if case["table"] == name]
-            scores = scale * np.array([[run[model] for model in ("ours", "trees", "linear")] for run in runs])
-            (count, width), (margin, error) = runs[0]["shape"], interval(scores[:, 0] - scores[:, 1])
-            means.append(scores.mean(0))
-            cells = *(f"{x:.{digits}f}" for x in means[-1]), f"{margin:+.{digits}f} ± {error:.{digits}f}"
-            rows.append([name, f"{count:,} x {width - 1}", title, *cells])
-        mean = np.mean(means, 0)
-        rows.append(
-            ["**mean**", "", title, *(f"**{x:.{digits}f}**" for x in mean), f"**{mean[0] - mean[1]:+.{digits}f}**"]
+    runs = {case["table"]: [run for run in cases.values() if run["table"] == case["table"]] for case in cases.values()}
+    titles = {name: name + ", held out" * own[0]["held_out"] for name, own in runs.items()}
+    head = ["`bamsprod train`", "Boosted trees", "Linear", "Ours less the trees", "Ours less linear"]
+
+    def scores(names: list[str], key: str, scale: int, digits: int) -> Table:
+        """A row for each table, and their mean."""
+        found = [[[run[model][key] for model in ("ours", "trees", "linear")] for run in runs[name]] for name in names]
+        rows, found = [["Table", *head]], scale * np.array(found)
+        for title, x in zip([*map(titles.get, names), "**mean**"], [*found, found.mean(0)], strict=True):
+            margins = (interval(x[:, 0] - x[:, rival]) for rival in (1, 2))
+            rows.append([title, *(f"{y:.{digits}f}" for y in x.mean(0))])
+            rows[-1] += [f"{margin:+.{digits}f} ± {error:.{digits}f}" for margin, error in margins]
+        return rows
+
+    classes, numbers = (
+        [name for name in runs if runs[name][0]["task"] == task] for task in ("classification", "regression")
+    )
+    sizes = [
+        [
+            "Table",
+            "Rows x inputs",
+            "Our `.safetensors`",
+            "Our `.onnx`",
+            "The trees' `.onnx`",
+            "Ratio in ONNX",
+            "Training",
+        ]
+    ]
+    for name, own in runs.items():
+        (count, width), ours, theirs = own[0]["shape"], own[0]["ours"], own[0]["trees"]["onnx"]
+        files = (f"{size:,}" for size in (ours["safetensors"], ours["onnx"], theirs))
+        sizes.append(
+            [name, f"{count:,} x {width - 1}", *files, f"{ours['onnx'] / theirs:.2f}", f"{ours['seconds']:.0f} s"]
         )
-    return {"tables": rows}
+    return {
+        "tables-accuracy": scores(classes, "score", 100, 1),
+        "tables-balanced": scores(["spam", "fog alarm", "job lengths"], "balanced", 100, 1),
+        "tables-r2": scores(numbers, "score", 1, 3),
+        "tables-size": sizes,
+    }
 
 
 def _data_memory(cases: dict) -> dict[str, Table]:

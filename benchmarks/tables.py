@@ -48,7 +48,7 @@ def fog() -> pd.DataFrame:
 TABLES = {
     "breast cancer": Table(lambda: datasets.load_breast_cancer(as_frame=True).frame, "target"),
     "penguins": Table(from_r("palmerpenguins", "penguins"), "sex"),
-    "1996 election": Table(lambda: statsmodels.datasets.anes96.load_pandas().data, "vote"),
+    "1996 election": Table(lambda: statsmodels.datasets.anes96.load_pandas().data.astype({"vote": int}), "vote"),
     "diabetes": Table(lambda: datasets.load_diabetes(as_frame=True, scaled=False).frame, "target", "regression"),
     "diamonds": Table(from_r("ggplot2", "diamonds"), "price", "regression"),
     "spam": Table(from_r("openintro", "email", "time"), "spam", held_out=True),
