@@ -160,15 +160,20 @@ def _accuracy(cases: dict) -> dict[str, Table]:
 
 
 def _tables(cases: dict) -> dict[str, Table]:
-    runs = {case["table"]: [run for run in cases.values() if run["table"] == case["table"]] for case in cases.values()}
+    ordered = sorted(cases.values(), key=lambda case: case["held_out"])
+    runs = {case["table"]: [run for run in ordered if run["table"] == case["table"]] for case in ordered}
     titles = {name: name + ", held out" * own[0]["held_out"] for name, own in runs.items()}
     head = ["`bamsprod train`", "Boosted trees", "Linear", "Ours less the trees", "Ours less linear"]
 
     def scores(names: list[str], key: str, scale: int, digits: int) -> Table:
-        """A row for each table, and their mean."""
+        """A row for each table, and their means."""
         found = [[[run[model][key] for model in ("ours", "trees", "linear")] for run in runs[name]] for name in names]
         rows, found = [["Table", *head]], scale * np.array(found)
-        for title, x in zip([*map(titles.get, names), "**mean**"], [*found, found.mean(0)], strict=True):
+        is_held_out = np.array([runs[name][0]["held_out"] for name in names])
+        means = {"**mean**": found.mean(0)} | (
+            {} if is_held_out.all() else {"**mean, held out**": found[is_held_out].mean(0)}
+        )
+        for title, x in (dict(zip(map(titles.get, names), found, strict=True)) | means).items():
             margins = (interval(x[:, 0] - x[:, rival]) for rival in (1, 2))
             rows.append([title, *(f"{y:.{digits}f}" for y in x.mean(0))])
             rows[-1] += [f"{margin:+.{digits}f} ± {error:.{digits}f}" for margin, error in margins]

@@ -63,11 +63,14 @@ def test_few_noisy_rows_are_fitted_as_well_as_by_ridge_regression(capsys):
 
 @pytest.mark.slow
 def test_an_interrupted_run_ends_as_a_whole_one_and_is_a_start_for_other_classes(capsys):
-    write_table("table.csv", id=range(200), a=A[:200], b=B[:200], y=A[:200] > B[:200])
-    run_tiny(*TRAIN[:-1], "whole")
+    write_table("table.csv", id=range(200), a=A[:200], b=B[:200], y=["unsure"] * 10 + list(A[:200] > B[:200])[10:])
+    train = *TRAIN, "--ignore-label", "unsure"
+    run_tiny(*train, "--out", "whole")
     with interrupted_after(10):
-        run_tiny(*TRAIN)
-    run_tiny(*TRAIN)
+        run_tiny(*train)
+    run_tiny(*train)
+    run_tiny("evaluate", "run")
+    assert "The run's test split: 38 examples" in capsys.readouterr().out
     assert Path("run/metrics.jsonl").read_text() == Path("whole/metrics.jsonl").read_text()
     write_table("table.csv", id=range(200), a=A[:200], b=B[:200], y=(3 * A[:200]).astype(int))
     run_tiny(*TRAIN[:-1], "tuned", "--init", "run", "--steps", 150)

@@ -1,5 +1,6 @@
 """From the text of a column's cells to numbers or categories. The whole column decides, never one cell."""
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -15,7 +16,7 @@ _MISSING = {
 _MISSING_AMONG_NUMBERS = _MISSING | {"none", "missing", "unknown", "-", "--", "–", "—", ".", ".."}
 _LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_POINT_ONLY = re.compile(r"-?\d+\.(\d\d?|\d{4,})")
+_EITHER_MARK = re.compile(r"\D*\d{1,3}(?<!\b0)[.,]\d{3}(?![\d.,])")  # 1.250, but not 0.250, 1.25 or 1,000.250
 _WRITTEN = {
     mark: re.compile(
         rf"""(?P<sign>[-+(]?) (?P<currency>[$€£¥₹]?) \ ? (?P<inner_sign>[-(]?) (?=[{mark}]?\d)
@@ -43,10 +44,8 @@ class Numbers(NamedTuple):
 
 def _number(text: str, mark: str) -> tuple[float, str] | None:
     """The value of a cell and the unit beside it, or `None` if it is no number that float32 can hold."""
-    if (mark == "." or "." not in text) and _PLAIN.fullmatch(text):
+    if mark == "." and _PLAIN.fullmatch(text):
         value, symbol = float(text), ""
-    elif _POINT_ONLY.fullmatch(text):  # Most cells end here, which saves the slower pattern.
-        return None
     elif match := _WRITTEN[mark].fullmatch(unicodedata.normalize("NFKC", text).replace("−", "-")):
         signs, symbol = match["sign"] + match["inner_sign"] + match["end"], match["currency"] + match["unit"]
         if signs not in ("", "+", "-", "()"):
@@ -60,18 +59,23 @@ def _number(text: str, mark: str) -> tuple[float, str] | None:
 
 def as_numbers(distinct: Sequence[str]) -> Numbers | None:
     """Reads cells as numbers with one decimal mark and one unit, or returns `None`. Missing values become NaN."""
-    values, symbols, possible = np.full((len(_WRITTEN), len(distinct)), np.nan), set(), set(_WRITTEN)
-    for index, text in enumerate(distinct):
-        for row, mark in enumerate(_WRITTEN):
+    readings, symbols = {}, set()
+    for mark in _WRITTEN:
+        values = []
+        for text in distinct:
             if number := _number(text, mark):
-                values[row, index] = number[0]
                 symbols.add(number[1])
-            elif mark in possible and text.casefold() not in _MISSING_AMONG_NUMBERS:
-                possible.remove(mark)
-        if not possible or len(symbols) > 1:
-            return None
-    readings = {mark: row for mark, row in zip(_WRITTEN, values, strict=True) if mark in possible}
-    return Numbers(readings, "".join(symbols), np.isnan(values).sum(0) == 1, np.abs(values[0] - values[1]) > 0)
+            elif text.casefold() not in _MISSING_AMONG_NUMBERS:
+                break
+            values.append(number[0] if number else math.nan)
+        else:
+            readings[mark] = np.array(values)
+    if not readings or len(symbols) > 1:
+        return None
+    first, *others = readings.values()
+    is_ambiguous = np.abs(first - others[0]) > 0 if others else np.fromiter(map(_EITHER_MARK.match, distinct), bool)
+    has_mark = np.fromiter(("." in text or "," in text for text in distinct), bool) & ~np.isnan(first)
+    return Numbers(readings, "".join(symbols), has_mark & ~is_ambiguous, is_ambiguous)
 
 
 def non_numbers(distinct: Sequence[str]) -> tuple[list[str], bool]:

@@ -45,6 +45,7 @@ class Description:
     black_and_white: tuple[float, float] | None
     cell_types: CellTypes | None
     real_weights: bool = False
+    ignore_label: Names = ()
     version: int = VERSION
 
     @property
@@ -61,6 +62,7 @@ class Description:
         return ReadOptions(
             task=self.task.name,
             label=self.label,
+            ignore_label=self.ignore_label,
             columns=self.columns,
             cell_types=types,
             class_names=self.classes.names if self.classes else (),
@@ -120,7 +122,7 @@ def stored_in(checkpoint: Checkpoint | None) -> Description | None:
     return Description.from_json(text, checkpoint.path) if checkpoint and text else None
 
 
-def describe(settings: Settings, data: Dataset, label: str | None = None) -> Description:
+def describe(settings: Settings, data: Dataset, label: str | None = None, ignore_label: Names = ()) -> Description:
     """Fits the preprocessing to the training data."""
     (inputs, labels), details, is_old = data.train, data.details, settings.version < 3
     shape, levels = inputs.shape[1:], None
@@ -145,6 +147,7 @@ def describe(settings: Settings, data: Dataset, label: str | None = None) -> Des
         shape=shape,
         columns=details.columns,
         label=label,
+        ignore_label=ignore_label,
         preprocessing=preprocessing,
         black_and_white=levels,
         cell_types=details.cell_types,

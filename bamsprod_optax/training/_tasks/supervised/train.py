@@ -159,7 +159,8 @@ def train(options: Options) -> None:
     inherited = source.description if source else resumed if options.init else None
     data = _read(options, checkpoint, inherited)
     settings = _settings(options, data, teacher := _teacher(options, data), checkpoint, inherited)
-    description = resumed or describe(settings, data, options.supervised.label)
+    label, ignored = options.supervised.label, tuple(options.supervised.ignore_label or ())
+    description = resumed or describe(settings, data, label, ignored)
     if resumed and (difference := mismatch(resumed, data)):
         raise different_run(folder, f"with {difference}")
     if checkpoint and flag:
