@@ -1,5 +1,6 @@
 """Set-up for the tests and the docstrings' examples."""
 
+import gc
 import itertools
 import os
 from pathlib import Path
@@ -13,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # Exact sums and thresholds depend on the machine code, and the rest of these run for longer than they compile.
 OPTIMISED = "freeze", "fast_paths", "generated", "packed_array", "stored_models", "check", "optimizer_maths", "docs"
+OPTIMISED += ("ordinary_runs",)
 
 
 def pytest_addoption(parser):
@@ -37,6 +39,18 @@ def pytest_collection_modifyitems(config, items):
     dropped = [case for cases in sampled for case in cases[1:]]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Searching the imported modules' objects for garbage takes a twentieth of the run.
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _few_compiled_programs():
+    """Each holds memory maps, of which Linux allows a process 65,530. The whole suite needs more."""
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -24,7 +24,7 @@ def run(page):
 
 
 def test_readme():
-    assert run("README.md")["accuracy"] > 0.85
+    assert run("README.md")["accuracy"] > 0.9
 
 
 @pytest.mark.parametrize(

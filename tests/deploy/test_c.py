@@ -35,7 +35,7 @@ PATHS = {
     "skylake": ("-march=skylake-avx512", "avx512bw", "vpternlogd\t$116"),
     "avx512": ("-march=icelake-server", "avx512_vpopcntdq", "vpopcntd"),
 }
-SANITIZED = "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
+SANITIZED = "-O0 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 TARGETS = {
     **{f"{cc}-{path}": Target(f"{cc} {SANITIZED} {PATHS[path][0]}") for cc in ("gcc", "clang") for path in PATHS},
     "gcc-fast": Target("gcc -O3 -march=native -ffp-contract=fast"),

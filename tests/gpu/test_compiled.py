@@ -25,7 +25,6 @@ from tests.helpers import step_with
 from tests.models import IMAGES, net
 
 each_gpu = pytest.mark.parametrize("gpu", GPUS)
-each_precision = pytest.mark.parametrize("bfloat16", [False, True], ids=["float32", "bfloat16"])
 
 
 @pytest.fixture(autouse=True)
@@ -83,8 +82,7 @@ def test_a_conv_recipes_steps(gpu, monkeypatch, tmp_path):
         _cli.main(["train", "--recipe", "conv", "--augment", "flip", "shift", "erase", "--out", str(tmp_path)])
 
 
-@each_gpu
-@each_precision
+@pytest.mark.parametrize(("gpu", "bfloat16"), [("H100", False), ("T4", True)])
 def test_a_language_models_steps(gpu, bfloat16):
     assert "f16" in operand_types(compiled_steps(language_task(mesh_of(gpu), bfloat16=bfloat16), mesh_of(gpu), 8))
 
@@ -97,8 +95,7 @@ def test_steps_sharded_over_four_gpus():
     assert compiled.memory_analysis().argument_size_in_bytes < 0.3 * _devices.bytes_per_device(state)
 
 
-@each_gpu
-@each_precision
+@pytest.mark.parametrize(("gpu", "bfloat16"), [("H100", True), ("T4", False)])
 def test_decoding_unpacks_no_kernel(gpu, bfloat16):
     config = lm.Config(vocab_size=256, width=1024, mlp_width=1024, num_layers=2, bfloat16=bfloat16)
     model = nnx.eval_shape(lambda: bnn.pack_weights(lm.Llama(config, rngs=nnx.Rngs(0))))

@@ -131,7 +131,7 @@ def test_rounding_to_bfloat16_never_makes_a_low_rank_update_diverge():
     assert_close(np.linalg.norm(found, axis=(1, 2)) / np.linalg.norm(updates, axis=(1, 2)), np.ones(2000), 0.2)
 
 
-@pytest.mark.parametrize(("length", "start"), [(601, 0), (7, 3)])
+@pytest.mark.parametrize(("length", "start"), [(7, 3), (601, 0)])
 def test_attention_and_its_gradient_agree_with_jax(length, start):
     query, key, value = normal(0, 2, length, 4, 8), *normal(1, 2, 2, length + 2 * start, 2, 8)
     positions = start + np.arange(length)

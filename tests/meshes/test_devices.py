@@ -129,7 +129,9 @@ def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
     found = in_shard_map(tx, spec)[0][0]["layer"]["binary_kernel"]
     shards = ({"binary_kernel": np.split(t["layer"]["binary_kernel"], 8, axis - 2)} for t in (PARAMS, GRADS))
     assert_close(found, np.concatenate(final(tx, *shards)["binary_kernel"], axis), 1e-4, 1e-5)
-    assert np.abs(in_shard_map(bo.auto_bamsprod(40), spec)[0][0]["layer"]["binary_kernel"]).max() <= 1
+    (split, *_), (whole, *_) = in_shard_map(bo.auto_bamsprod(40), spec)
+    moved = [np.ravel(end["layer"]["binary_kernel"] - PARAMS["layer"]["binary_kernel"]) for end in (split, whole)]
+    assert np.corrcoef(moved)[0, 1] > 0.8 and 0.5 < np.divide(*np.linalg.norm(moved, axis=1)) < 2
 
 
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])

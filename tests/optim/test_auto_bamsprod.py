@@ -121,15 +121,15 @@ def test_the_orthogonal_factor_fades_while_large_entries_carry_the_update():
     u[0, 0] = 2
     history, _ = trajectory(bo.orthogonalize(0.5, max_burst=1.4), kernel(u * 0), kernel(np.tile(u, (30, 1, 1))))
     bursts = np.sum(u**4) / np.sum(u**2) * (1 - 0.98 ** np.arange(30))
-    shares = 0.5 * np.clip((1.4 - bursts) / 0.35, 0, 1)
-    assert shares[0] == 0.5 and shares[-1] == 0
-    assert_close(history, kernel(np.cumsum([reference.blend(u, share) for share in shares], 0)), 1e-3)
+    weights = 0.5 * np.clip((1.4 - bursts) / 0.35, 0, 1)
+    assert weights[0] == 0.5 and weights[-1] == 0
+    assert_close(history, kernel(np.cumsum([reference.blend(u, weight) for weight in weights], 0)), 1e-3)
 
 
 def test_a_vanishing_update_stays_finite_and_small():
     sizes = np.float32(10.0 ** -np.arange(0, 45, 0.25))[:, None, None]
     found = update(bo.orthogonalize(stacked=1), kernel(sizes * normal(0, 8, 8)))["binary_kernel"]
-    assert (np.abs(found) <= 10 * sizes).all()
+    assert (np.abs(found) <= 10 * sizes).all() and (np.abs(found[:40]).max((1, 2)) > sizes[:40].ravel()).all()
 
 
 def test_the_band_on_the_running_maximum_is_bamsprod():

@@ -133,6 +133,7 @@ def test_converges_where_adam_does_not(name, size):
 
 @pytest.mark.parametrize("shape", [(64,), (8, 8)], ids=["vector", "kernel"])
 @pytest.mark.parametrize("name", [*PROBLEMS, *MORE_PROBLEMS])
+@pytest.mark.slow
 def test_auto_bamsprod_converges_where_adam_does_not(name, shape):
     steps, factor = 100_000, 8 if name == "Reddi et al." else 1  # Its mean gradient is 1% of a small one.
     weights, _, regret = play(

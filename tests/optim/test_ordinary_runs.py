@@ -17,6 +17,8 @@ from benchmarks import probes
 from benchmarks.probes import FRESH, PIXELS, accuracy, adam, converged, fit, logits
 from tests.helpers import assert_close, assert_equal, final, normal
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("start", [300, 5000])
 def test_steps_recover_within_hundreds_of_steps(start):

@@ -168,6 +168,7 @@ def test_what_does_not_fit_in_memory_is_refused_before_it_runs(tmp_path, monkeyp
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+@pytest.mark.slow
 def test_training_reuses_freed_memory(tmp_path):
     run_tiny("train", "--out", shutil.copytree(FIXTURES / "v4" / "run", tmp_path / "run"))
     resource, faults = pytest.importorskip("resource"), []
@@ -182,7 +183,7 @@ def test_devices_and_processes_agree_with_one_device(tmp_path):
     # The net is float, since rounding decides a sign wherever a whole sum equals its batch mean.
     # No input is constant, as some of the digits' pixels are: its gradient would be nothing but rounding error.
     np.savez(data := tmp_path / "data.npz", images=normal(0, 400, 4, 8), labels=normal(1, 400))
-    arguments = "train", "--data", data, "--float", "--steps", 2, "--out"
+    arguments = "train", "--data", data, "--float", "--steps", 2, "--rate-factor", 50, "--out"
     with socket.socket() as probe:
         probe.bind(("localhost", 0))
         group = "--coordinator", f"localhost:{probe.getsockname()[1]}", "--processes", 2, "--process-id"
@@ -192,13 +193,13 @@ def test_devices_and_processes_agree_with_one_device(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    finish(start(*COMMAND, *arguments, tmp_path / "one"))
+    run(*arguments, tmp_path / "one")
     finish(start(*COMMAND, *arguments, tmp_path / "eight", devices=8))
     expected = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(weights(tmp_path / "one"))])
     for name in ("two", "eight"):
         actual = np.concatenate([leaf.ravel() for leaf in jax.tree.leaves(weights(tmp_path / name))])
         assert np.mean(np.abs(actual - expected) < 1e-4) > 0.99, name
-        assert_close(*([line["loss"] for line in read_log(tmp_path / n)] for n in (name, "one")), 1e-2)
+        assert_close(*([line["loss"] for line in read_log(tmp_path / n)] for n in (name, "one")), 1e-3)
 
 
 @pytest.mark.skipif(not Path("/usr/share/datasets/fashion-mnist").is_dir(), reason="needs dataset-fashion-mnist")

@@ -165,4 +165,5 @@ def test_stored_distillations_score_and_resume(version, learned, tmp_path, capsy
     printed = capsys.readouterr()
     assert "20/40" in printed.err and " 0/40" not in printed.err and "Rounding" not in printed.err
     assert lm.load(folder)[0].config.learned_scales == learned
-    assert scores(printed.out)["Test"]["bits_per_byte"] < 1.02 * expected["Test"]["bits_per_byte"]
+    half, whole = (expected[name]["bits_per_byte"] for name in ("Half", "Test"))
+    assert half - scores(printed.out)["Test"]["bits_per_byte"] > 0.6 * (half - whole)

@@ -66,7 +66,7 @@ def test_a_tables_run_and_file_predict_and_the_run_resumes(version, label, colum
         assert_close(numbers(capsys.readouterr().out, *columns), recorded, 2e-3)
     run_tiny("train", "--data", table, "--label", label, "--out", folder)
     first, last = read_log(folder)
-    assert "10/20" in capsys.readouterr().err and last["loss"] < first["loss"]
+    assert "10/20" in capsys.readouterr().err and last["loss"] < 0.9 * first["loss"]
 
 
 def test_a_model_that_takes_no_missing_values_refuses_them(tmp_path):
