@@ -93,6 +93,17 @@ def test_synthetic_rows_mix_real_cells_and_follow_the_rule():
     assert_close(targets.sum(1), np.ones(7000))
 
 
+@pytest.mark.parametrize("task", ["two classes", "three classes", "regression"])
+def test_a_sharp_rule_at_a_columns_end_survives_noise_elsewhere(task):
+    x, noise = np.random.RandomState(1).uniform(size=(2000, 6)), normal(2, 2000)
+    usual, special = (
+        (x[:, 1] + noise / 4, 3) if task == "regression" else (x[:, 1] + noise / 2 > 0.6, 1 + ("three" in task))
+    )
+    rows, targets = (part[2000:] for part in extended(x, np.where(x[:, 0] > 0.985, special, usual)))
+    beyond = targets[rows[:, 0] > 0.985]
+    assert len(beyond) > 40 and (beyond.min() > 2.2 if task == "regression" else beyond[:, -1].min() > 0.7)
+
+
 @pytest.mark.parametrize("labels", [[1] + [0] * 8, [0, 2, 5] * 3, np.arange(9) + 0.5])
 def test_nine_rows_with_empty_constant_and_many_valued_columns(labels):
     x = np.stack([np.arange(9), np.full(9, np.nan), np.ones(9), 40 * np.arange(9), [0, 1, np.nan] * 3], 1)

@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 import threadpoolctl
 from scipy import optimize, sparse
-from sklearn import ensemble, linear_model, preprocessing
+from sklearn import base, dummy, ensemble, linear_model, preprocessing
 
 from bamsprod_optax.training._data import bins
 from bamsprod_optax.training._data.coding import Coding
@@ -19,7 +19,8 @@ from bamsprod_optax.training._tasks.supervised.description import Description
 
 ROWS = 40_000
 _MOST_SWAPPED = 0.4  # of a row's cells, which come from a second row
-_FOLDS, _TREE_BINS = 3, 255
+_FOLDS, _TREE_BINS, _PENALTIES = 3, 255, np.logspace(-2, 3, 11)
+_SIGNIFICANT, _FLAG_SIZE = 4, 4  # in standard errors; a larger flag's weight is penalised less
 
 
 def _mixed_rows(inputs: np.ndarray, seed: int) -> np.ndarray:
@@ -47,44 +48,55 @@ def _tree_inputs(rows: np.ndarray, real: int, coding: Coding) -> np.ndarray:
     return np.stack(columns, 1)
 
 
-def _teachers(rows: np.ndarray, labels: np.ndarray, coding: Coding, outputs: int, seed: int) -> Callable:
+def _beyond_cuts(rows: np.ndarray, coding: Coding) -> sparse.csc_array:
+    """For each cut, a flag for the rows on its smaller side."""
+    sides = (x[:, None] > np.float32(edges[1:-1]) for x, edges in zip(rows.T, coding.edges, strict=True))
+    return sparse.hstack([sparse.csc_array(above ^ (above.mean(0) > 0.5)) for above in sides], "csc", float)
+
+
+def _are_biased(flags: sparse.csc_array, errors: np.ndarray) -> np.ndarray:
+    """Whether the errors of each flag's rows are biased beyond chance, and not through a few large ones alone."""
+    counts, squared_sums = flags.T @ np.ones_like(errors), (flags.T @ errors) ** 2
+    is_large = squared_sums > _SIGNIFICANT**2 * counts * errors.var(0)
+    is_common = squared_sums > np.minimum(_SIGNIFICANT**2, 0.7 * counts) * (flags.T @ errors**2)
+    return (is_large & is_common).any(1)
+
+
+def _fit(model: Any, x: Any, targets: np.ndarray, fitted: np.ndarray) -> Callable[[Any], np.ndarray]:
+    """Fits a model to some rows. The result gives quantities or probabilities, in the columns of `targets`."""
+    if targets.shape[1] == 1:
+        model = base.clone(model).fit(x[fitted], targets[fitted, 0])
+        return lambda rows: model.predict(x[rows])[:, None]
+    one_hot = np.unique(targets[fitted], axis=0)[::-1]  # These rows may lack some classes.
+    model = (base.clone(model) if len(one_hot) > 1 else dummy.DummyClassifier()).fit(
+        x[fitted], targets[fitted].argmax(1)
+    )
+    return lambda rows: model.predict_proba(x[rows]) @ one_hot
+
+
+def _teachers(rows: np.ndarray, targets: np.ndarray, coding: Coding, seed: int) -> Callable:
     """A function from the rows to fit and those to label, to each teacher's outputs along the last axis."""
-    for_linear, for_trees = _linear_inputs(rows, coding), _tree_inputs(rows, len(labels), coding)
-    options: dict[str, Any] = {
-        "max_features": 0.4,
-        "min_samples_leaf": 5,
-        "early_stopping": False,
-        "random_state": seed,
-    }
-    options["categorical_features"] = [0 < count < _TREE_BINS for count in coding.category_counts]
+    numbers, flags = _linear_inputs(rows, coding), _beyond_cuts(rows, coding)
+    binned, is_regression = _tree_inputs(rows, len(targets), coding), targets.shape[1] == 1
+    linear = linear_model.RidgeCV(_PENALTIES) if is_regression else linear_model.LogisticRegression(max_iter=300)
+    trees = (ensemble.HistGradientBoostingRegressor if is_regression else ensemble.HistGradientBoostingClassifier)(
+        max_features=0.4,
+        min_samples_leaf=5,
+        categorical_features=[0 < count < _TREE_BINS for count in coding.category_counts],
+        early_stopping=False,
+        random_state=seed,
+    )
 
-    def regress(fitted: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """A linear model, trees, and trees that start from the linear model and so follow a tail."""
+    def teach(fitted: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        # On noisy data the trees get little weight, so the linear model needs the thresholds that it clearly misses.
+        is_missed = _are_biased(flags[fitted], targets[fitted] - _fit(linear, numbers, targets, fitted)(fitted))
+        line = _fit(linear, sparse.hstack([numbers, _FLAG_SIZE * flags[:, is_missed]], "csr"), targets, fitted)
+        found = [line(wanted), _fit(trees, binned, targets, fitted)(wanted)]
+        if is_regression:  # Trees that start from the linear model follow a tail.
+            found.append(found[0] + _fit(trees, binned, targets - line(np.arange(len(targets))), fitted)(wanted))
+        return np.stack(found, -1)
 
-        def boosted(start: np.ndarray) -> np.ndarray:
-            trees = ensemble.HistGradientBoostingRegressor(**options)
-            trees.fit(for_trees[fitted], labels[fitted] - start[fitted])
-            return start[wanted] + trees.predict(for_trees[wanted])
-
-        ridge = linear_model.RidgeCV(np.logspace(-2, 3, 11))
-        linear = ridge.fit(for_linear[fitted], labels[fitted]).predict(for_linear)
-        return np.stack([linear[wanted], boosted(0 * linear), boosted(linear)], -1)[:, None]
-
-    def classify(fitted: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        one_hot = np.eye(outputs)[np.unique(labels[fitted])]  # These rows may lack some classes.
-
-        def probabilities(model: Any, x: np.ndarray) -> np.ndarray:
-            if len(one_hot) == 1:
-                return one_hot.repeat(len(wanted), 0)
-            return model.fit(x[fitted], labels[fitted]).predict_proba(x[wanted]) @ one_hot
-
-        linear, trees = (
-            linear_model.LogisticRegression(max_iter=300),
-            ensemble.HistGradientBoostingClassifier(**options),
-        )
-        return np.stack([probabilities(linear, for_linear), probabilities(trees, for_trees)], -1)
-
-    return classify if labels.dtype.kind == "i" else regress
+    return teach
 
 
 def extend(real: Split, description: Description, seed: int) -> Split:
@@ -93,7 +105,7 @@ def extend(real: Split, description: Description, seed: int) -> Split:
     coding, outputs = cast(Coding, description.preprocessing), description.task.outputs
     are_classes = bool(description.classes)
     targets = np.eye(outputs)[real.labels] if are_classes else real.labels[:, None].astype(float)
-    teach = _teachers(rows, real.labels if are_classes else targets[:, 0], coding, outputs, seed)
+    teach = _teachers(rows, targets, coding, seed)
     # A linear model that has not converged merely gets less weight. More threads gain little, and stall a busy machine.
     with warnings.catch_warnings(action="ignore"), threadpoolctl.threadpool_limits(1):
         held_out = np.concatenate([teach(np.delete(order, fold), fold) for fold in np.array_split(order, _FOLDS)])
