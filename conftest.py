@@ -12,9 +12,9 @@ jax.config.update("jax_num_cpu_devices", 8)
 # Otherwise the first of pytest's processes takes three quarters of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-# Exact sums and thresholds depend on the machine code, and the rest of these run for longer than they compile.
-OPTIMISED = "freeze", "fast_paths", "generated", "packed_array", "stored_models", "check", "optimizer_maths", "docs"
-OPTIMISED += ("ordinary_runs",)
+# Parts of test names. Exact sums and thresholds depend on the machine code, and long runs outlast their compiling.
+EXACT = "test_freeze.py", "test_fast_paths.py", "test_generated.py", "test_packed_array.py", "test_stored_models.py"
+LONG = "device_passes", "where_adam_does_not", "what_it_knew", "rare_classes", "another_optimizer", "test_page[auto]"
 
 
 def pytest_addoption(parser):
@@ -42,7 +42,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # Searching the imported modules' objects for garbage takes a twentieth of the run.
+    """Searching the imported modules and JAX's caches for garbage takes a twentieth of the run."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -60,10 +62,10 @@ def _float32_products():
         jax.config.update("jax_default_matmul_precision", "highest")
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _quick_compile(request):
     if request.config.getoption("quick_compile"):
-        quick = request.path.stem.removeprefix("test_") not in OPTIMISED
+        quick = not any(name in request.node.nodeid for name in EXACT + LONG)
         jax.config.update("jax_disable_most_optimizations", quick)
         os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(quick)  # For the processes that tests start.
 

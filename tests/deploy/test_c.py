@@ -76,6 +76,7 @@ def macro(folder, name):
 
 
 @pytest.mark.parametrize("name", exported.MODELS)
+@pytest.mark.slow
 def test_each_kind_of_model(written, name):
     folder, x, y = written(name)
     assert_close(_toolchains.run(folder, TARGETS["gcc-portable"], x)[0], y, 1e-4)
@@ -192,6 +193,7 @@ def test_threads_each_bring_a_workspace(written):
         assert_close(list(pool.map(work, range(4))), [np.roll(y, index, 0).repeat(9, 0) for index in range(4)], 1e-4)
 
 
+@pytest.mark.slow
 def test_a_bad_input_spoils_only_its_own_output(written):
     folder, x, y = written("convolutions")
     x = x[:4].copy()
@@ -230,6 +232,7 @@ def test_a_recurrent_cell_streams(tmp_path):
         assert_close(ours, theirs := call(model, theirs[0], x, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_names_stay_text(tmp_path):
     names = ['"}; int x; //', "a\\", "*/ ??/\n#error", "café 猫1", "", "%s\t", 7]
     bnn.export(Dense(4, 7), tmp_path / "my net-2.c", normal(0, 2, 4), class_names=names)
@@ -239,6 +242,7 @@ def test_names_stay_text(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_two_models_link_into_one_cpp_program(tmp_path):
     needs("g++")
     layers, x = {"one": Dense(2, 1), "two": Dense(2, 1, input_quantizer=None)}, np.float32([[3, -5]])

@@ -53,6 +53,7 @@ def test_each_output_has_its_own_tolerance(finish):
     assert not passes(model, X, y)
 
 
+@pytest.mark.slow
 def test_rounding_in_a_sum_that_cancels_is_no_fault():
     model, x = Dense(4, 1, input_quantizer=None, kernel_init=nnx.initializers.ones), X.copy()
     x[1:] -= x[1:].mean(1, keepdims=True)
@@ -68,6 +69,7 @@ def with_ties(count):
     return model, np.concatenate([halves := normal(0, 4, 8), 2 * halves, np.float32([[0], [0], [0], [1]])], 1)
 
 
+@pytest.mark.slow
 def test_a_row_with_one_tie_must_give_one_of_its_two_outcomes():
     model, x = with_ties(1)
     y, first = np.array(model(x)), np.arange(4)[:, None]
@@ -76,12 +78,14 @@ def test_a_row_with_one_tie_must_give_one_of_its_two_outcomes():
     assert not passes(model, x, y + (first == 0))
 
 
+@pytest.mark.slow
 def test_rows_with_many_ties_are_excused_while_half_the_rows_agree():
     model, x = with_ties(8)
     for spoiled, accepted in (([0, 1], True), ([0, 1, 2], False), ([3], False)):
         assert passes(model, x, model(x) + 0.5 * np.isin(range(4), spoiled)[:, None]) == accepted
 
 
+@pytest.mark.slow
 def test_a_whole_sum_of_zero_is_no_tie():
     model = nnx.Sequential(Dense(2, 1, kernel_init=nnx.initializers.ones), Dense(1, 3))
     x = np.float32([[1, -1], [1, 1], [-1, -1], [1, 1]])
@@ -220,6 +224,7 @@ FORMATS = pytest.mark.parametrize("name", ["net.c", "net.onnx"])
         lambda x, first, second: second(jnp.log(nnx.relu(x))),
     ],
 )
+@pytest.mark.slow
 def test_nan_made_inside_reaches_the_outputs_just_as_in_jax(wire, name, tmp_path):
     model, x = Wiring(wire, Dense(4, 4, input_quantizer=None), Dense(4, 4)), np.abs(X) + 0.1
     bnn.export(model, path := tmp_path / name, x)

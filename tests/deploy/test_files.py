@@ -25,6 +25,7 @@ def saved(tmp_path_factory):
     return path
 
 
+@pytest.mark.slow
 def test_loads_into_either_api_without_weights(saved):
     outputs = bnn.load(saved, nnx.eval_shape(Net))(IMAGES), bln.load(saved, *linen_net(), IMAGES, train=False)(IMAGES)
     assert_close(outputs, [call(net(), IMAGES)] * 2)
@@ -42,6 +43,7 @@ def test_the_documented_layout_can_be_read_with_numpy(saved):
     assert_equal(2.0 * np.concatenate([head, rest]) - 1, signs(net().dense.kernel[...]))
 
 
+@pytest.mark.slow
 def test_bfloat16_parameters_survive(tmp_path):
     layer = bnn.BinaryLinear(8, 3, param_dtype=jnp.bfloat16, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     x = normal(0, 2, 8)
@@ -85,11 +87,13 @@ def test_bad_files(saved, tmp_path, damage, message):
         (lambda: Net().head, "only the model has the layer"),
     ],
 )
+@pytest.mark.slow
 def test_another_model(saved, build, message):
     with pytest.raises(ValueError, match=message):
         bnn.load(saved, nnx.eval_shape(build))
 
 
+@pytest.mark.slow
 def test_a_failed_save_keeps_the_old_file(saved, tmp_path, monkeypatch):
     def full(_):
         raise OSError("disk full")
@@ -130,6 +134,7 @@ np.save(sys.argv[2], np.concatenate([run(x[:1]), run(x[1:])]))
     assert_close(np.load(tmp_path / "x.npy"), call(net(), IMAGES))
 
 
+@pytest.mark.slow
 def test_export_refuses_a_model_that_disagrees_once_frozen(tmp_path):
     class KnowsItIsPacked(bnn.BinaryLinear):
         def __call__(self, x):

@@ -16,6 +16,7 @@ def folded(frozen):
     return sorted(name.removesuffix("/threshold") for name in frozen.arrays if name.endswith("/threshold"))
 
 
+@pytest.mark.slow
 def test_both_apis_freeze_to_the_same_arrays_and_outputs():
     model, (linen, variables) = net(), linen_net()
     frozen, other = bnn.freeze(model, IMAGES), bln.freeze(linen, variables, IMAGES, train=False)
@@ -33,6 +34,7 @@ def test_holds_one_bit_per_weight():
 
 
 @pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.slow
 def test_a_kernel_large_enough_to_be_looped_over_and_padded(rows):
     layer, x = bnn.BinaryLinear(4200, 256, rngs=nnx.Rngs(0)), normal(0, rows, 4200)
     assert_equal(bnn.freeze(layer)(x), signs(x) @ signs(layer.kernel[...]))
@@ -43,6 +45,7 @@ def test_leftover_rows_that_fill_whole_words():
     assert_equal(bnn.freeze(layer)(x), signs(x) @ signs(layer.kernel[...]))
 
 
+@pytest.mark.slow
 def test_a_threshold_agrees_on_every_possible_sum():
     rngs, n = nnx.Rngs(0), 40
     layer = bnn.BinaryLinear(n, 9, kernel_init=nn.initializers.ones, rngs=rngs)
@@ -83,6 +86,7 @@ class LinenStep(nn.Module):
         return x + bln.BinaryDense(8, kernel_quantizer=bo.scaled_sign)(x), None
 
 
+@pytest.mark.slow
 def test_layers_stacked_by_scan():
     model, x = Scanned(8), normal(0, 5, 8)
     assert_close(bnn.freeze(model, x)(x), call(model, x))

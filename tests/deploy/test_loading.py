@@ -52,6 +52,7 @@ def test_another_encoding_of_the_inputs(path):
         bnn.load(path, bnn.BinaryLinear(8, 3, input_quantizer=bo.scaled_sign, rngs=nnx.Rngs(0)))
 
 
+@pytest.mark.slow
 def test_a_linen_model_of_tokens_with_another_setting(path):
     class Model(nn.Module):
         @nn.compact
@@ -66,6 +67,7 @@ def test_a_linen_model_of_tokens_with_another_setting(path):
         bln.load(path, Model(), variables, tokens, temperature=3)
 
 
+@pytest.mark.slow
 def test_the_file_holds_only_a_coarse_range_of_the_sample(path):
     def saved(sample):
         bnn.export(between(nnx.relu), path, sample)
@@ -76,6 +78,7 @@ def test_the_file_holds_only_a_coarse_range_of_the_sample(path):
     assert saved(first) == saved(second) and json.loads(saved(first)["fingerprint"])["ranges"] == [[[1] * 8, [7] * 8]]
 
 
+@pytest.mark.slow
 def test_a_change_that_only_a_few_rows_show(path):
     bnn.freeze(between(nnx.relu), X).save(path)
     with pytest.raises(ValueError, match="outputs differ"):
@@ -83,6 +86,7 @@ def test_a_change_that_only_a_few_rows_show(path):
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 6e4), (1e9, 2e9), (0, 1e-6)])
+@pytest.mark.slow
 def test_changed_code_in_any_units(path, low, high):
     def model(width):
         rngs = nnx.Rngs(0)
@@ -95,6 +99,7 @@ def test_changed_code_in_any_units(path, low, high):
 
 
 @pytest.mark.parametrize("width", [3, 100])
+@pytest.mark.slow
 def test_a_masked_output_hides_no_change(path, width):
     def model(factor):
         layer = bnn.BinaryLinear(8, width, input_quantizer=None, rngs=nnx.Rngs(0))
@@ -105,12 +110,14 @@ def test_a_masked_output_hides_no_change(path, width):
         bnn.load(path, model(1.01))
 
 
+@pytest.mark.slow
 def test_outputs_in_large_units(path):
     bnn.export(between(lambda x: 1e12 * x), path, X)
     with pytest.raises(ValueError, match="outputs differ"):
         bnn.load(path, between(lambda x: 1.01e12 * x))
 
 
+@pytest.mark.slow
 def test_another_order_of_arithmetic_is_no_change(path):
     """The difference is 0 but for rounding, so the order decides its sign."""
 

@@ -55,6 +55,7 @@ def test_each_kind_of_model(name, tmp_path):
 
 
 @pytest.mark.parametrize(("quantizer", "bits"), [(bo.ste_sign, 1), (bo.ternary, 2)])
+@pytest.mark.slow
 def test_the_file_stays_packed(quantizer, bits, tmp_path):
     options = dict(use_bias=False, kernel_quantizer=quantizer)
     model = nnx.Sequential(Dense(1000, 128, input_quantizer=None, **options), Conv(128, 128, (3, 3), **options))
@@ -158,6 +159,7 @@ def test_an_inputs_scale_in_half_precision(dtype, finish, tmp_path):
     assert_close(load(path)[0].run(None, {"input": x})[0], expected(model, x), 1e-4)
 
 
+@pytest.mark.slow
 def test_the_check_does_not_mind_how_the_device_rounds_products(tmp_path):
     """A CPU ignores low precision, so this product rounds its operands as a TPU does."""
 

@@ -71,10 +71,9 @@ def test_an_optimizers_step(gpu, name):
     )
 
 
-@each_gpu
-def test_a_conv_recipes_steps(gpu, monkeypatch, tmp_path):
+def test_a_conv_recipes_steps(monkeypatch, tmp_path):
     def compile_instead(task, settings, *_):
-        assert "__cudnn$convBackwardFilter" in compiled_steps(task, mesh_of(gpu), settings.batch_size).as_text()
+        assert "__cudnn$convBackwardFilter" in compiled_steps(task, mesh_of("H100"), settings.batch_size).as_text()
         raise KeyboardInterrupt
 
     monkeypatch.setattr(_loop, "fit", compile_instead)

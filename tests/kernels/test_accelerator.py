@@ -59,6 +59,7 @@ def test_packed_products(platform, name, size, inputs, rows):
 
 @pytest.mark.parametrize(("platform", "rows"), [("cuda", 1), ("cuda", 5), ("tpu", 5)])
 @pytest.mark.parametrize("quantizer", [bo.int8_per_token, bo.ste_sign])
+@pytest.mark.slow
 def test_sums_stay_exact(platform, rows, quantizer):
     """They are odd and beyond 2,048, so that neither half precision holds them."""
     layer = bnn.BinaryLinear(4099, 1, input_quantizer=quantizer, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
@@ -70,6 +71,7 @@ def test_sums_stay_exact(platform, rows, quantizer):
 
 @pytest.mark.parametrize("rows", [2, 8])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit, "shard_map"])
+@pytest.mark.slow
 def test_a_kernel_sharded_by_its_inputs(kind, rows):
     x, w = normal(0, rows, 128), normal(1, 128, 4)
     axis_type = AxisType.Auto if kind == "shard_map" else kind
@@ -132,6 +134,7 @@ def test_rounding_to_bfloat16_never_makes_a_low_rank_update_diverge():
 
 
 @pytest.mark.parametrize(("length", "start"), [(7, 3), (601, 0)])
+@pytest.mark.slow
 def test_attention_and_its_gradient_agree_with_jax(length, start):
     query, key, value = normal(0, 2, length, 4, 8), *normal(1, 2, 2, length + 2 * start, 2, 8)
     positions = start + np.arange(length)

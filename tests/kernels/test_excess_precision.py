@@ -43,6 +43,7 @@ def gpu_routines(monkeypatch):
 
 
 @pytest.mark.usefixtures("gpu_routines")
+@pytest.mark.slow
 def test_a_packed_products_real_inputs_and_scales_of_groups():
     quantizer, x = functools.partial(bo.scaled_sign, group_size=32), normal(0, 1, 96)
     layer = bnn.BinaryLinear(

@@ -80,6 +80,7 @@ def test_conv(channels, platform, expected):
     assert operations(layer, (1, 5, 5, channels), platform) & {"popcnt", "convolution"} == {expected}
 
 
+@pytest.mark.slow
 def test_einsum_attention_and_a_declared_input():
     def sign(x):
         return jnp.where(x < 0, -1.0, 1.0)
@@ -93,6 +94,7 @@ def test_einsum_attention_and_a_declared_input():
         assert operations(packed, (8, 4, 16)) & {"popcnt", "dot_general"} == {"popcnt"}
 
 
+@pytest.mark.slow
 def test_long_sums_loop_and_aligned_rows_are_spread():
     assert ["while" in operations(dense(inputs), (1, inputs)) for inputs in (2048, 4096)] == [False, True]
     widths = [
@@ -116,6 +118,7 @@ def test_leftover_rows_are_unpacked_one_at_a_time_where_they_fill_words():
     assert "[192]" not in str(graph) and "f32[64]" in str(graph)
 
 
+@pytest.mark.slow
 def test_equal_kernels_share_one_measurement_in_branches_of_bounded_size():
     params, tx = {"binary_kernel": [jnp.ones((2, 2))] * 201}, bo.bamsprod(0.1)
     text = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params).as_text()
@@ -133,12 +136,14 @@ def test_the_band_is_measured_without_a_copy_of_the_kernel():
     assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256
 
 
+@pytest.mark.slow
 def test_a_folded_norm_is_not_computed():
     assert "rsqrt" in operations(bnn.freeze(net()), IMAGES.shape)
     assert "rsqrt" not in operations(bnn.freeze(net(), IMAGES), IMAGES.shape)
 
 
 @pytest.mark.parametrize("pack", [bnn.pack_weights, bnn.freeze])
+@pytest.mark.slow
 def test_a_stack_stays_packed_inside_scan(pack):
     packed = pack(Scanned(512, bo.ternary))
     assert operations(packed, (1, 512)) & {"while", "popcnt", "dot_general"} == {"while", "popcnt"}
@@ -170,6 +175,7 @@ def test_one_small_example_is_compiled_for_one_thread(monkeypatch):
     assert_equal(frozen(x[0, :2]), expected[0, :2])
 
 
+@pytest.mark.slow
 def test_one_small_example_runs_under_any_transform():
     frozen, x = bnn.freeze(dense()), normal(0, 1, 64)
     results = frozen(x), jax.jit(lambda: frozen(x))(), jax.jit(lambda f: f(x))(frozen), jax.vmap(frozen)(x[None])[0]

@@ -72,6 +72,7 @@ def test_sampling_reads_one_token_at_a_time_from_bits_and_goes_on_past_the_conte
     assert logits(model, np.array([text[:6], text[4:10]]))[:, 2:].argmax(-1).ravel().tolist() == text[3:]
 
 
+@pytest.mark.slow
 def test_generation_packs_once_and_compiles_twice_for_any_prompt(monkeypatch):
     model, decode, shapes = build(tiny(context=4096, num_layers=1, eos_ids=())), _generation._decode, set()
 
@@ -142,6 +143,7 @@ def test_two_billion_parameters_lower_for_tpu():
     assert "16384x6912xbf16>" in text and "27x16384x6912" not in text  # `remat` keeps no block's inner values.
 
 
+@pytest.mark.slow
 def test_the_score_counts_each_token_once():
     config, mesh = tiny(weights="float", context=5, bos_id=7), Mesh(np.array(jax.devices()[:1]), "batch")
     model, text = build(config), np.array([7, *TOKENS[0], 0, 0])
@@ -155,6 +157,7 @@ def test_the_score_counts_each_token_once():
 
 
 @pytest.mark.parametrize("weights", ["ternary", "binary"])
+@pytest.mark.slow
 def test_learned_scales_multiply_the_levels_and_get_their_gradient(weights):
     config = tiny(weights=weights, group_size=8, learned_scales=True)
     layer = _llama._linear(config, nnx.Rngs(0), 32, 4)

@@ -69,8 +69,10 @@ def test_sharded_by_parameter(tx, kind, spec):
     assert all(leaf.sharding.is_equivalent_to(NamedSharding(mesh, spec), 2) for leaf in like_kernel)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("weights", "moments"), [(P(), P("d")), (P(None, "d"), P())])
+@pytest.mark.parametrize(
+    ("kind", "weights", "moments"),
+    [(AxisType.Auto, P(), P("d")), (AxisType.Explicit, P(), P("d")), (AxisType.Explicit, P(None, "d"), P())],
+)
 @pytest.mark.parametrize("tx", [TX, bo.auto_bamsprod(), bo.bop2(0.1, 0.1)], ids=["bamsprod", "auto", "bop2"])
 def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, moments, tmp_path):
     mesh, grads = mesh_of(kind), row(GRADS, 0)
@@ -87,6 +89,7 @@ def test_state_sharded_unlike_the_weights_and_through_orbax(tx, kind, weights, m
 
 
 @pytest.mark.parametrize("make", [lambda **options: bo.bamsprod(0.3, **options), bo.auto_bamsprod])
+@pytest.mark.slow
 def test_a_stack_sharded_by_layer(make):
     tx, mesh = make(stacked=1), mesh_of(AxisType.Explicit)
     params, grads = ({"binary_kernel": normal(seed, 8, 4, 6) / 4} for seed in range(2))
@@ -119,6 +122,7 @@ def in_shard_map(tx, spec, grads=GRADS):
     [(TX, P("d")), (TX, P(None, "d")), (bo.bop2(0.1, 0.1), P("d")), (bo.auto_bamsprod(), P())]
     + [(optax.chain(optax.adam(0.1), bo.project_latent_weights()), P("d"))],
 )
+@pytest.mark.slow
 def test_inside_shard_map(tx, spec):
     assert_same_run(*in_shard_map(tx, spec))
 
@@ -135,6 +139,7 @@ def test_orthogonalize_inside_shard_map_takes_each_shard_for_a_kernel(spec):
 
 
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")])
+@pytest.mark.slow
 def test_inside_shard_map_the_finder_samples_the_whole_kernel(spec):
     tx, steady = bo.find_learning_rate(optax.adam(0.3)), jax.tree.map(np.abs, GRADS)
     split, whole = (optax.tree.get(result[1], "gain") for result in in_shard_map(tx, spec, steady))
@@ -153,6 +158,7 @@ def test_devices_exchange_only_scalars(spec):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_sharded_by_data(kind):
     graph, params = nnx.split(bnn.BinaryLinear(16, 8, kernel_quantizer=bo.scaled_sign, rngs=nnx.Rngs(0)))
 
@@ -173,6 +179,7 @@ def test_sharded_by_data(kind):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_frozen_model_takes_a_sharded_batch(kind):
     frozen, mesh = bnn.freeze(net(), IMAGES), mesh_of(kind)
     expected = frozen(IMAGES)

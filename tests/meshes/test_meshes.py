@@ -46,6 +46,7 @@ def split(model, mesh, spec):
 @pytest.mark.parametrize(
     ("inputs", "options"), [(128, {}), (40, dict(kernel_quantizer=bo.ternary, input_quantizer=None))]
 )
+@pytest.mark.slow
 def test_a_kernel_split_on_either_axis(kind, spec, inputs, options, tmp_path):
     layer, x, mesh = dense(inputs, **options), normal(0, 4, inputs), mesh_of(kind)
     expected = layer(x)
@@ -61,6 +62,7 @@ def test_a_kernel_split_on_either_axis(kind, spec, inputs, options, tmp_path):
 
 
 @KINDS
+@pytest.mark.slow
 def test_arrays_on_a_mesh_that_is_not_the_current_one(kind):
     norm, x, mesh = nnx.BatchNorm(8, use_running_average=True, rngs=nnx.Rngs(0)), normal(0, 8, 64), mesh_of(kind)
     layer = nnx.Sequential(dense(64, kernel_quantizer=PER_CHANNEL), norm, bo.ste_sign)
@@ -85,6 +87,7 @@ def test_a_folded_conv_split_on_each_axis(axis):
         assert_close(frozen(x), expected)
 
 
+@pytest.mark.slow
 def test_diagnosing_an_ensemble_of_convs_on_an_explicit_mesh():
     def build(key):
         return bnn.BinaryConv(4, 4, (2,), rngs=nnx.Rngs(key))
@@ -130,6 +133,7 @@ def in_parts(layer, x, how):
         ("inputs", 256, {}),
     ],
 )
+@pytest.mark.slow
 def test_shard_map(how, inputs, options):
     layer, x = dense(inputs, **options), normal(0, 4, inputs)
     assert_close([in_parts(form, x, how) for form in (layer, bnn.pack_weights(layer))], [layer(x)] * 2, 1e-4)
@@ -142,6 +146,7 @@ def test_shard_map_is_refused_where_each_part_had_its_own_scale():
         in_parts(bnn.pack_weights(layer), x, "outputs")
 
 
+@pytest.mark.slow
 def test_a_frozen_model_inside_shard_map():
     rngs, x = nnx.Rngs(0), normal(0, 8, 32)
     model = nnx.Sequential(dense(32), nnx.BatchNorm(8, use_running_average=True, rngs=rngs), dense(8))

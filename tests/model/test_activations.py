@@ -70,6 +70,7 @@ def test_stochastic_sign_is_random_in_training_alone():
     assert_equal([sign(x), bln.StochasticSign(True).apply({}, x)], [np.ones(10_000)] * 2)
 
 
+@pytest.mark.slow
 def test_bamsprod_recovers_ternary_weights():
     target, x = np.clip(np.round(normal(1, 16, 4) * 1.5), -1, 1), normal(2, 256, 16)
     layer = bln.BinaryDense(4, use_bias=False, kernel_quantizer=bo.ternary, input_quantizer=None)

@@ -122,6 +122,7 @@ def test_a_norm_that_does_its_own_arithmetic_is_refused():
         reestimated("nnx", lambda norm, x: (x - norm.mean[...]) / jnp.sqrt(norm.var[...]))
 
 
+@pytest.mark.slow
 def test_reestimated_statistics_are_numpys_over_uneven_batches():
     model, (linen, variables) = net(), linen_net()
     batches = [IMAGES[:10], IMAGES[10:] + 1]

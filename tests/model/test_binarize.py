@@ -59,6 +59,7 @@ def test_nnx_keeps_weights_and_leaves_the_original():
 
 
 @pytest.mark.parametrize("model", [Compact(), WithSetup()])
+@pytest.mark.slow
 def test_linen_keeps_weights_and_leaves_the_original(model):
     variables = model.init(KEY, X)
     before = model.apply(variables, X)
@@ -70,6 +71,7 @@ def test_linen_keeps_weights_and_leaves_the_original(model):
     assert_equal(model.apply(variables, X), before)
 
 
+@pytest.mark.slow
 def test_linen_converts_other_methods_too():
     binary, variables = bln.binarize(WithSetup(), WithSetup().init(KEY, X), X)
     assert set(np.unique(binary.apply(variables, X, method="encode"))) <= set(range(-6, 7, 2))
@@ -121,6 +123,7 @@ def assert_is_flaxs_on_signs(linen, model, x, *arguments):
         ("...d,...df->...f", (2, 3, 8), (3, 8, 4), (3, 4)),
     ],
 )
+@pytest.mark.slow
 def test_einsum(equation, shape, kernel, bias):
     model = nnx.Einsum(equation, kernel, bias, rngs=nnx.Rngs(0))
     assert_is_flaxs_on_signs(nn.Einsum(kernel, equation), model, normal(0, *shape))
@@ -131,6 +134,7 @@ def test_an_equation_given_in_the_call():
     assert_is_flaxs_on_signs(linen, model, normal(0, 2, 32), "bd,fd->bf")
 
 
+@pytest.mark.slow
 def test_general_layers_with_batch_axes():
     linen = nn.DenseGeneral((2, 3), axis=(-1, 1), batch_dims=(0,))
     model = nnx.LinearGeneral((7, 4), (2, 3), axis=(-1, 1), batch_axis={0: 5}, rngs=nnx.Rngs(0))
@@ -143,6 +147,7 @@ def test_general_layers_with_batch_axes():
     ("given", "options"),
     [(jnp.float32, dict(dtype=jnp.bfloat16)), (jnp.bfloat16, dict(param_dtype=jnp.bfloat16)), (jnp.bfloat16, {})],
 )
+@pytest.mark.slow
 def test_output_dtypes_are_kept(given, options):
     x, model, linen = X.astype(given), nnx.Linear(4, 2, **options, rngs=nnx.Rngs(0)), nn.Conv(2, (3,), **options)
     variables = linen.init(KEY, x)
@@ -169,6 +174,7 @@ def test_a_kernel_that_cannot_be_converted_gets_a_warning():
         bnn.binarize(model, where=lambda path, layer: path == "layers/1")
 
 
+@pytest.mark.slow
 def test_conversions_do_not_share_a_trace_under_nn_jit():
     class Outer(nn.Module):
         @nn.compact
@@ -184,6 +190,7 @@ def test_conversions_do_not_share_a_trace_under_nn_jit():
         assert_close(binary.apply(converted, X), numpy(numpy(numpy(X) @ first) @ middle[0]) @ last, 1e-4)
 
 
+@pytest.mark.slow
 def test_each_layer_gets_its_own_learned_sign():
     model = nnx.Sequential(*(nnx.Linear(4, 4, rngs=nnx.Rngs(seed)) for seed in range(2)))
     first, second = bnn.binarize(model, input_quantizer=bnn.RSign(4)).layers
@@ -284,6 +291,7 @@ def test_a_factory_gives_each_layer_its_quantizers():
         bnn.binarize(model, quantizers=lambda path, layer: bo.ste_sign)
 
 
+@pytest.mark.slow
 def test_a_stack_gets_quantizer_variables_for_each_layer():
     stack = nnx.vmap(lambda key: nnx.Linear(4, 4, rngs=nnx.Rngs(key)))(jax.random.split(KEY, 3))
     run = nnx.scan(lambda x, layer: layer(x), out_axes=nnx.Carry)

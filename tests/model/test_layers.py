@@ -169,6 +169,7 @@ def test_equal_quantizers_share_compiled_code():
     assert build(bln.BinaryDense, 2) == build(bln.BinaryDense, 2)
 
 
+@pytest.mark.slow
 def test_starts_from_flaxs_initial_weights():
     x, key = jnp.ones((1, 5, 3)), jax.random.key(0)
     flaxs = nn.Conv(4, (2,)).init(key, x)["params"]

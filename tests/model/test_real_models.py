@@ -80,6 +80,7 @@ class Flagged(nnx.Module):
         return self.dropout(x, deterministic=not noisy)
 
 
+@pytest.mark.slow
 def test_settings_become_defaults_and_arrays_do_not(tmp_path):
     model = Flagged()
     frozen = bnn.freeze(model, X, train=False, shift=X[::-1])
@@ -212,6 +213,7 @@ def test_linen_returns_the_collections_that_were_asked_for():
     assert_equal(bln.freeze(model, variables, X)(X, **options), model.apply(variables, X, **options))
 
 
+@pytest.mark.slow
 def test_a_stack_on_a_later_axis():
     def build(key):
         return bnn.BinaryLinear(32, 32, use_bias=False, kernel_quantizer=bo.scaled_sign, rngs=nnx.Rngs(key))
@@ -223,6 +225,7 @@ def test_a_stack_on_a_later_axis():
     assert_close(run(packed), run(layers))
 
 
+@pytest.mark.slow
 def test_packing_leaves_a_copy_that_survives_donation():
     model = Scanned(32)
     expected, packed, frozen = model(X), bnn.pack_weights(model), bnn.freeze(model)

@@ -29,6 +29,7 @@ def every_form(layer, x):
     return [layer(x), bnn.pack_weights(layer)(x), bnn.freeze(layer, x)(x)]
 
 
+@pytest.mark.slow
 def test_a_learned_scale_and_its_gradients():
     layer, weights = Dense(40, 3, kernel_quantizer=bnn.LearnedScale()), normal(2, 6, 3)
     w = np.asarray(layer.kernel[...])
@@ -57,6 +58,7 @@ def test_lsq_and_its_gradients(per_channel):
 
 
 @pytest.mark.parametrize("name", ["LearnedScale", "LSQ"])
+@pytest.mark.slow
 def test_linens_learned_scales_equal_nnxs(name, tmp_path):
     linen, layer = bln.BinaryConv(5, (3, 3), kernel_quantizer=getattr(bln, name)()), Conv(4, 5, (3, 3))
     variables = linen.init(KEY, IMAGES)
@@ -83,6 +85,7 @@ class OwnLinenScale(nn.Module):
         return self.param("alpha", nn.initializers.normal(1), w.shape[-1:]) * bo.ste_sign(w)
 
 
+@pytest.mark.slow
 def test_a_users_module_packs_in_nnx(tmp_path):
     layer = Dense(40, 3, kernel_quantizer=OwnScale())
     bnn.export(layer, path := tmp_path / "net.safetensors", X)
@@ -119,6 +122,7 @@ own_thirds.encoding = bo.Encoding("uint2")
     [*((functools.partial(bo.dorefa, bits=bits), 2**bits - 1) for bits in (1, 2, 4)), (own_thirds, 3)],
 )
 @pytest.mark.parametrize("border", [0, 1])
+@pytest.mark.slow
 def test_dorefa(quantizer, highest, border):
     conv, dense = (
         Conv(4, 5, (3, 3), input_quantizer=quantizer, pad_value=border),
@@ -130,6 +134,7 @@ def test_dorefa(quantizer, highest, border):
 
 
 @pytest.mark.parametrize(("quantizer", "low"), [(bo.dorefa, 0), (bo.ste_heaviside, -1)])
+@pytest.mark.slow
 def test_gradients_of_unsigned_inputs(quantizer, low):
     layer, inside = Dense(40, 1, input_quantizer=quantizer), (low <= X) & (X <= 1)
     assert_close(jax.grad(lambda x: layer(x).sum())(X), inside * signs(layer.kernel[...]).T)
@@ -142,6 +147,7 @@ def test_zeros_and_ones():
 
 
 @pytest.mark.parametrize("kernel_quantizer", [bo.ste_sign, lambda w: bo.ste_sign(w)])
+@pytest.mark.slow
 def test_xnor_nets_input_scale(kernel_quantizer):
     options = dict(input_quantizer=bo.xnor_sign, kernel_quantizer=kernel_quantizer)
     conv, dense = Conv(4, 5, (3, 3), **options), Dense(40, 3, **options)
@@ -160,6 +166,7 @@ def test_an_inputs_scale_is_its_own_images(per_channel, border):
 
 
 @pytest.mark.parametrize("quantizer", [bo.scaled_sign, bo.ternary, functools.partial(bo.scaled_sign, group_size=8)])
+@pytest.mark.slow
 def test_an_inputs_scale_is_its_own_tokens(quantizer):
     layer, tokens = Dense(40, 3, input_quantizer=quantizer), X.reshape(2, 3, 40)
     alone = np.stack([quantizer(token) for token in X]) @ signs(layer.kernel[...])
@@ -195,6 +202,7 @@ def test_summary(options, row):
 
 
 @pytest.mark.parametrize(("react", "projection"), [(True, False), (False, True)])
+@pytest.mark.slow
 def test_the_block(react, projection):
     options, x = dict(strides=2, react=react, projection=projection), normal(0, 3, 6, 6, 4)
     linen, block = bln.BiRealBlock(8, **options), bnn.BiRealBlock(4, 8, **options, rngs=nnx.Rngs(0))

@@ -56,6 +56,7 @@ def test_the_finder_agrees_with_numpy():
     assert_close(jax.tree.leaves(row(history, -1)), weights, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_few_entries_of_a_large_table_do_not_set_the_rate():
     """One row, which the sample hits, has a steady gradient. The kernel's is noise that outweighs it."""
     params = {"binary_kernel": np.zeros((64, 64), np.float32), "table": np.zeros((20_000, 8), np.float32)}
@@ -70,6 +71,7 @@ def test_a_few_entries_of_a_large_table_do_not_set_the_rate():
     assert optax.tree.get(state, "estimate") < 0.2
 
 
+@pytest.mark.slow
 def test_many_equal_leaves_step_as_each_does_alone():
     params = [kernel(normal(seed, 6, 4) / (seed + 3)) | {"bias": normal(seed, 4)} for seed in range(27)]
     grads = [jax.tree.map(lambda p, s=seed: normal(s, 5, *p.shape) * 1.1**s, leaf) for seed, leaf in enumerate(params)]
@@ -78,6 +80,7 @@ def test_many_equal_leaves_step_as_each_does_alone():
     assert_close(final(tx, params, grads), list(map(alone, params, grads)), 1e-4)
 
 
+@pytest.mark.slow
 def test_many_equal_leaves_are_compiled_together():
     def count(leaves, operation):
         params, tx = [kernel(jnp.ones((4, 4)))] * leaves, bo.auto_bamsprod(10)
@@ -132,6 +135,7 @@ def test_a_vanishing_update_stays_finite_and_small():
     assert (np.abs(found) <= 10 * sizes).all() and (np.abs(found[:40]).max((1, 2)) > sizes[:40].ravel()).all()
 
 
+@pytest.mark.slow
 def test_the_band_on_the_running_maximum_is_bamsprod():
     params, grads = problem()
     banded = bo.with_band(bo.scale_by_running_max(), 0.3)
@@ -176,6 +180,7 @@ def test_a_schedule_of_ones_own_and_a_mask():
     assert (np.abs(found["layer"]["binary_kernel"]) < np.abs(params["layer"]["binary_kernel"])).all()
 
 
+@pytest.mark.slow
 def test_rate_factor_multiplies_the_step_and_metrics_show_the_rate():
     params, grads = problem()
     whole, third = (update(bo.auto_bamsprod(40, rate_factor=x), row(grads, 0), params)["bias"] for x in (3, 1))
@@ -186,6 +191,7 @@ def test_rate_factor_multiplies_the_step_and_metrics_show_the_rate():
     assert_close(found["rate_factor"] / found["found_factor"], 0.5 * optax.cosine_decay_schedule(1, 35)(24))
 
 
+@pytest.mark.slow
 def test_a_run_made_longer_warms_up_again():
     ones, short, long = np.ones(200, np.float32), bo.scale_by_auto_schedule(100), bo.scale_by_auto_schedule(400)
     for done in (90, 100, 130):

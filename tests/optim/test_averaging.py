@@ -9,6 +9,7 @@ import bamsprod_optax as bo
 from tests.helpers import assert_close, assert_equal, problem, row, trajectory
 
 
+@pytest.mark.slow
 def test_a_run_with_no_end_is_averaged():
     history, state = trajectory(bo.auto_bamsprod(), *problem(60))
     # Unrolled, the running average weighs step t by t (t + 1) ... (t + 9).

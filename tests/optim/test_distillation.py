@@ -20,6 +20,7 @@ def test_the_loss_and_its_gradients(temperature):
     assert_close(total(STUDENT, TEACHER, temperature), (temperature * (q - p), 0 * p))
 
 
+@pytest.mark.slow
 def test_masked_classes_and_half_precision():
     student, teacher = (jnp.asarray(side, jnp.bfloat16).at[..., 0].set(-jnp.inf) for side in (STUDENT, TEACHER))
     expected = bo.distillation_loss(np.float32(student[..., 1:]), np.float32(teacher[..., 1:]))

@@ -14,6 +14,7 @@ PARAMS, GRADS = problem(33)
 
 
 @pytest.mark.parametrize("tx", [bo.bamsprod(0.3), optax.adam(0.3), bo.bop(0.1, 0.3, 0.2)])
+@pytest.mark.slow
 def test_flips_and_weights_under_any_optimizer(tx):
     history, state = trajectory(optax.apply_if_finite(optax.chain(tx, bo.track_flips()), 1), PARAMS, GRADS)
     w = np.concatenate([PARAMS["layer"]["binary_kernel"][None], history["layer"]["binary_kernel"]])
@@ -40,6 +41,7 @@ def test_band():
     assert_close([found[f"layer/band_{name}"] for name in ("lower", "upper", "binds")], [k, k + 1 / k, binds], 1e-4)
 
 
+@pytest.mark.slow
 def test_with_an_nnx_optimizer():
     model = net()
     optimizer = nnx.Optimizer(model, optax.chain(bo.bamsprod(0.1), bo.track_flips()), wrt=nnx.Param)
@@ -48,6 +50,7 @@ def test_with_an_nnx_optimizer():
     assert found["conv/never_flipped"] == 1 and found["conv/band_upper"] == np.float32(1e12)
 
 
+@pytest.mark.slow
 def test_summary_by_hand():
     expected = {
         "stem": (0, 9 * 32 + 32, 0, 36 * 9 * 32, 4 * (9 * 32 + 32)),

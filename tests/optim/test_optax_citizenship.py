@@ -36,6 +36,7 @@ def expected(tx):
     return final(tx, PARAMS, GRADS)
 
 
+@pytest.mark.slow
 def test_chain(tx):
     clipped = jax.tree.map(lambda g: np.clip(g, -0.5, 0.5), GRADS)
     assert_close(final(optax.chain(optax.clip(0.5), tx), PARAMS, GRADS), final(tx, PARAMS, clipped))
@@ -45,33 +46,39 @@ def kernel_alone(tx):
     return final(tx, *({"layer": tree["layer"]} for tree in (PARAMS, GRADS)))
 
 
+@pytest.mark.slow
 def test_partition(tx):
     result = final(optax.partition({True: tx, False: optax.sgd(0.1)}, bo.binary_mask), PARAMS, GRADS)
     assert_close(result, {"bias": PARAMS["bias"] - 0.1 * GRADS["bias"].sum(0)} | kernel_alone(tx))
 
 
+@pytest.mark.slow
 def test_masked_with_a_mask_of_the_whole_tree(factory, tx):
     mask = bo.binary_mask(PARAMS)
     result = final(optax.masked(factory(0.3, binary=mask), mask), PARAMS, GRADS)
     assert_close(result, {"bias": PARAMS["bias"] + GRADS["bias"].sum(0)} | kernel_alone(tx), 1e-4)
 
 
+@pytest.mark.slow
 def test_inject_hyperparams(factory, expected):
     injected = optax.inject_hyperparams(factory)(123.0)
     state = optax.tree.set(injected.init(PARAMS), learning_rate=jnp.float32(0.3))
     assert_close(row(trajectory(injected, PARAMS, GRADS, state)[0], -1), expected, 2e-3)
 
 
+@pytest.mark.slow
 def test_multi_steps(tx):
     means = jax.tree.map(lambda g: g.reshape(20, 2, *g.shape[1:]).mean(1), GRADS)
     assert_close(final(optax.MultiSteps(tx, 2), PARAMS, GRADS), final(tx, PARAMS, means), 1e-4)
 
 
+@pytest.mark.slow
 def test_apply_if_finite(tx, expected):
     poisoned = jax.tree.map(lambda g: np.insert(g, 7, np.nan, 0), GRADS)
     assert_close(final(optax.apply_if_finite(tx, 3), PARAMS, poisoned), expected)
 
 
+@pytest.mark.slow
 def test_lookahead():
     tx, params = bo.bamsprod(0.3), optax.LookaheadParams.init_synced(PARAMS)
     history, _ = trajectory(optax.lookahead(tx, 5, 0.5), params, GRADS)
@@ -89,6 +96,7 @@ def test_map_params_reaches_the_moments_alone(tx, factory):
     }.get(factory, 3)
 
 
+@pytest.mark.slow
 def test_tree_get_finds_one_count_and_tree_set_moves_the_schedule(tx):
     state = trajectory(tx, PARAMS, GRADS)[1]
     assert optax.tree.get(state, "count") == 40 and optax.tree.get(state, "mu").keys() == PARAMS.keys()
@@ -112,6 +120,7 @@ def test_flax_serialization(tx):
     assert_equal(serialization.from_bytes(tx.init(PARAMS), serialization.to_bytes(state)), state)
 
 
+@pytest.mark.slow
 def test_jit_traces_once_and_donates(tx, expected):
     chex.clear_trace_counter()
     step = jax.jit(chex.assert_max_traces(step_with(tx), n=1), donate_argnums=(0, 1))
@@ -123,6 +132,7 @@ def test_jit_traces_once_and_donates(tx, expected):
     assert_close(params, expected)
 
 
+@pytest.mark.slow
 def test_vmap_over_seeds_and_hyperparameters():
     def run(rate, band_rate, b1, data):
         return final(bo.bamsprod(rate, b1, band_rate=band_rate), *data)
@@ -142,11 +152,13 @@ def test_eval_shape_shows_stable_dtypes_under_strict_promotion(tx, dtype):
     assert after == (jax.eval_shape(lambda: params), state)
 
 
+@pytest.mark.slow
 def test_unknown_keywords_are_accepted(tx):
     state = tx.init(PARAMS)
     assert_equal(tx.update(STEPS[0], state, PARAMS, value=1.0)[0], tx.update(STEPS[0], state, PARAMS)[0])
 
 
+@pytest.mark.slow
 def test_frozen_dict(tx, expected):
     assert_equal(final(tx, freeze(PARAMS), freeze(GRADS)), expected)
 
@@ -158,6 +170,7 @@ class Holder(nnx.Module):
 
 
 @pytest.mark.parametrize("binary", [None, bo.binary_mask(PARAMS), lambda p: jax.tree.map(lambda x: x.ndim > 1, p)])
+@pytest.mark.slow
 def test_nnx_optimizer(factory, expected, binary):
     model = Holder(PARAMS)
     optimizer = nnx.Optimizer(model, factory(0.3, binary=binary), wrt=nnx.Param)
@@ -167,6 +180,7 @@ def test_nnx_optimizer(factory, expected, binary):
     assert_close(nnx.state(model), expected)
 
 
+@pytest.mark.slow
 def test_linen_train_state(tx, expected):
     state = TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
     state, _ = jax.lax.scan(lambda state, grads: (state.apply_gradients(grads=grads), None), state, GRADS)
@@ -183,6 +197,7 @@ class Equinox(eqx.Module):
 
 
 @pytest.mark.parametrize("binary", [None, Equinox(False, True, None)])
+@pytest.mark.slow
 def test_equinox(factory, expected, binary):
     params, grads = (eqx.filter(Equinox(*jax.tree.leaves(tree)), eqx.is_array) for tree in (PARAMS, GRADS))
     result = final(factory(0.3, binary=binary), params, grads)

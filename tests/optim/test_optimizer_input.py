@@ -126,6 +126,7 @@ def test_a_nan_gradient_is_not_hidden(tx):
     assert np.isnan(final(tx, PARAMS, jax.tree.map(lambda g: g * np.nan, GRADS))["layer"]["binary_kernel"]).all()
 
 
+@pytest.mark.slow
 def test_the_optimizer_does_not_import_flax():
     code = "import sys, bamsprod_optax; print(sorted({'flax', 'jax', 'safetensors'} & sys.modules.keys()))"
     assert finish(start("-c", code)).strip() == "['jax']"

@@ -65,6 +65,7 @@ def test_decay_follows_its_mask():
     assert_close(result["layer"]["binary_kernel"], list(reference.bamsprod(W, G, 0.02, band_rate=0))[-1], 1e-4)
 
 
+@pytest.mark.slow
 def test_parts_chain_into_the_whole():
     parts = optax.chain(
         bo.scale_by_bamsprod(learning_rate=0.1), optax.scale_by_learning_rate(0.1), bo.project_latent_weights()
@@ -92,6 +93,7 @@ def test_bytes_of_state(dtype, size):
     assert state_bytes(0) < 64
 
 
+@pytest.mark.slow
 def test_a_bfloat16_first_moment_stays_close():
     assert_close(
         final(bo.bamsprod(0.01, mu_dtype=jnp.bfloat16), PARAMS, GRADS), final(bo.bamsprod(0.01), PARAMS, GRADS), 0.02

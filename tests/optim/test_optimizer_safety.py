@@ -26,6 +26,7 @@ def kernel(values):
     return {"binary_kernel": values}
 
 
+@pytest.mark.slow
 def test_outliers_do_not_lift_the_level():
     calm = normal(0, 70, 16, 16)
     spiked = np.tile(calm, (6, 1, 1, 1))
@@ -43,6 +44,7 @@ def test_outliers_do_not_lift_the_level():
     assert_close(history["binary_kernel"][2], np.array(expected))
 
 
+@pytest.mark.slow
 def test_outliers_are_found_at_every_scale():
     random = np.random.default_rng(0)
     grads = np.float32(2 ** (np.arange(-30.0, 30, 0.25)[:, None] + random.uniform(-12, 12, (240, 40))))
@@ -55,6 +57,7 @@ def test_outliers_are_found_at_every_scale():
 
 
 @every
+@pytest.mark.slow
 def test_no_finite_gradient_gives_nan(tx):
     grads = np.tile(normal(0, 40, 4, 4), (4, 1, 1, 1))
     grads[0, 0, 0, 0], grads[1, 3], grads[2], grads[3, ::2] = LARGEST, 1e20, grads[2] * 1e-30, LARGEST
@@ -70,6 +73,7 @@ def test_no_finite_gradient_gives_nan(tx):
     assert not any(np.isnan(leaf).any() for leaf in jax.tree.leaves(state))
 
 
+@pytest.mark.slow
 def test_auto_bamsprod_forgets_a_spike():
     grads = normal(0, 600, 16, 16) - 0.3 * np.sign(normal(2, 16, 16))
     grads[5, 0, 0] = 1e12
@@ -92,6 +96,7 @@ STACK_GRADS["blocks"]["binary_kernel"][:, 1] /= 100
     "make",
     [lambda **o: bo.bamsprod(0.3, **o), lambda **o: bo.auto_bamsprod(100, **o)],
 )
+@pytest.mark.slow
 def test_stacked_layers_train_and_report_as_separate_ones(make):
     def apart(tree, axis):
         return tree | {
@@ -139,6 +144,7 @@ def test_a_state_of_other_stacking_is_refused_and_the_cure_works():
 
 
 @pytest.mark.parametrize("tx", [*EVERY.values(), optax.chain(optax.adam(0.1), bo.project_latent_weights())])
+@pytest.mark.slow
 def test_a_step_with_no_gradient_changes_no_weight(tx):
     params = kernel([3 * normal(0, 16, 8), np.float32([0, 0.2, -7])])
     assert_equal(final(tx, params, jax.tree.map(lambda p: np.zeros((2, *p.shape), p.dtype), params)), params)
@@ -153,6 +159,7 @@ def test_a_step_with_no_gradient_changes_no_weight(tx):
         optax.chain(optax.adam(0.1), bo.project_latent_weights()),
     ],
 )
+@pytest.mark.slow
 def test_weights_that_start_where_the_sign_has_no_gradient_still_learn(tx):
     target, params = np.sign(normal(0, 16, 8)), kernel(np.clip(1.5 * normal(1, 16, 8), -2, 2))
 
@@ -172,6 +179,7 @@ def test_pretrained_weights_move_by_a_step_and_only_inward():
 
 
 @pytest.mark.parametrize("make", [bo.bop, bo.bop2])
+@pytest.mark.slow
 def test_bop_flips_a_ternary_kernel_and_keeps_its_zeros_and_scale(make):
     layer = bnn.BinaryLinear(16, 8, kernel_quantizer=bo.ternary, input_quantizer=None, use_bias=False, rngs=nnx.Rngs(0))
     before = layer(jnp.eye(16))

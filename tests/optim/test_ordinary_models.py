@@ -49,6 +49,7 @@ class Copier(nn.Module):
 
 
 @pytest.mark.parametrize(("std", "tied"), [(0.02, False), (1.0, False), (0.02, True), (0.2, True)])
+@pytest.mark.slow
 def test_an_embedding_learns_under_any_name(std, tied):
     model, words = Copier(std, tied), np.random.RandomState(0).randint(600, size=(300, 64))
     labels = jnp.arange(600) % (600 if tied else 4)
@@ -60,6 +61,7 @@ def test_an_embedding_learns_under_any_name(std, tied):
     assert np.mean(model.apply(params, jnp.arange(600)).argmax(-1) == labels) > 0.95
 
 
+@pytest.mark.slow
 def test_a_leafs_step_depends_on_no_name():
     table, kernel = normal(0, 50, 16) / 4, normal(1, 16, 16) / 4
     alone = movement(bo.auto_bamsprod(20), {"words": table, "binary_kernel": kernel})
@@ -68,6 +70,7 @@ def test_a_leafs_step_depends_on_no_name():
 
 
 @pytest.mark.parametrize("shape", [(3, 3, 16, 4), (7, 2, 32), (128, 4, 32), (4, 32, 128), (96, 3, 2, 16)])
+@pytest.mark.slow
 def test_convs_and_heads_step_like_the_flat_kernel(shape):
     inputs = shape[0] if shape[0] > 90 else np.prod(shape[:-1])
     w = np.float32(normal(0, *shape) / inputs**0.5)
@@ -79,6 +82,7 @@ def test_convs_and_heads_step_like_the_flat_kernel(shape):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.slow
 def test_an_undeclared_stack_steps_about_as_its_layers_would(axis):
     params = {"binary_kernel": normal(0, 8, 32, 24) / 32**0.5, "kernel": normal(1, 8, 200, 24) / 200**0.5}
     params["scale"] = np.ones((8, 1, 24), np.float32)
@@ -102,6 +106,7 @@ def test_weights_far_outside_the_window_learn(tx, shape):
     assert np.mean(signs(found["binary_kernel"]) == target) > 0.97
 
 
+@pytest.mark.slow
 def test_weights_may_be_loaded_after_init():
     loaded = {"binary_kernel": normal(0, 64, 8) / 4, "kernel": normal(1, 64, 8) / 4}
     tx, grads = bo.auto_bamsprod(40), noise(loaded, 40)
@@ -110,6 +115,7 @@ def test_weights_may_be_loaded_after_init():
 
 
 @every
+@pytest.mark.slow
 def test_tiny_gradients_give_full_steps(tx):
     params = {"binary_kernel": normal(0, 16, 8) / 4, "kernel": normal(1, 16, 8) / 4, "bias": normal(2, 8)}
     small = jax.tree.map(lambda g: g * np.float32(1e-10), noise(params))
@@ -117,6 +123,7 @@ def test_tiny_gradients_give_full_steps(tx):
 
 
 @every
+@pytest.mark.slow
 def test_one_huge_gradient_freezes_no_leaf(tx):
     params = {"binary_kernel": np.full((16, 8), 0.2, np.float32), "bias": np.zeros(64, np.float32)}
     factors = np.ones((7, 200), np.float32)

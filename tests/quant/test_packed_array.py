@@ -116,6 +116,7 @@ def test_a_users_quantizer(quantizer, levels):
     assert_close(packed.unpack(), quantizer(w))
 
 
+@pytest.mark.slow
 def test_a_declaration_changes_neither_values_nor_gradients():
     def learned(w):  # Here a gradient flows through the scale too.
         return bo.ste_sign(w) * jnp.abs(w).mean(0)

@@ -35,6 +35,7 @@ MEAN, GROUPS = np.abs(W).mean(), np.abs(W).reshape(2, 4, 8).mean(1).repeat(4, 0)
         ),
     ],
 )
+@pytest.mark.slow
 def test_values_and_gradient(quantizer, soft, half):
     module, hard = bnn.SoftStart(quantizer), np.asarray(quantizer(W))
     assert_equal(module(W), hard)
@@ -79,6 +80,7 @@ def test_a_scanned_nnx_model_hardens_without_a_recompile_and_packs_only_when_har
     assert_close(hard[untied], exact[untied])
 
 
+@pytest.mark.slow
 def test_linen():
     model = nn.Sequential(
         [bln.BinaryDense(8, kernel_quantizer=bln.SoftStart()), nn.BatchNorm(True), bln.BinaryDense(2)]

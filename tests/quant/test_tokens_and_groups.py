@@ -67,6 +67,7 @@ def test_groups_follow_their_formula(name):
         ("scaled_sign", 1, 48, 16),
     ],
 )
+@pytest.mark.slow
 def test_products(name, rows, inputs, size):
     x, w, quantizer = normal(0, rows, inputs), normal(1, inputs, 7), grouped(name, size)
     x[0], w[:, 0], w[:, 1] = -3, 2, -2  # The largest sums of either sign.
@@ -84,6 +85,7 @@ def test_products(name, rows, inputs, size):
 
 
 @pytest.mark.parametrize("input_quantizer", [bo.ste_sign, None])
+@pytest.mark.slow
 def test_groups_with_other_inputs(input_quantizer):
     x, w, quantizer = normal(0, 2, 64), normal(1, 64, 3), grouped("ternary", 32)
     expected = (signs(x) if input_quantizer else x) @ quantized(w, "ternary", 32)
@@ -91,6 +93,7 @@ def test_groups_with_other_inputs(input_quantizer):
         assert_close(jax.jit(dot, static_argnums=(2, 3))(x, kernel, quantizer, input_quantizer), expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_bfloat16_sums_are_exact():
     layer = bnn.BinaryLinear(1001, 1, input_quantizer=bo.int8_per_token, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     layer.kernel[...] = jnp.ones((1001, 1))
@@ -105,6 +108,7 @@ class Projections(nn.Module):
         return general, nn.Einsum((5, 4, 16), "bhd,fhd->bf", use_bias=False, name="einsum")(x)
 
 
+@pytest.mark.slow
 def test_a_token_spans_all_summed_axes_in_both_apis(tmp_path):
     x, w = normal(0, 3, 4, 16), normal(1, 4, 16, 5)
     expected = int8(x.reshape(3, 64)) @ quantized(w.reshape(64, 5), "ternary", 32)

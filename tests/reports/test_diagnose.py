@@ -54,6 +54,7 @@ def kinds(diagnosis):
     return {(finding.kind, finding.layer) for finding in diagnosis}
 
 
+@pytest.mark.slow
 def test_a_healthy_network_gets_none():
     assert repr(findings(Model())) == "No problem found."
 
@@ -132,6 +133,7 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize("lift", [nn.jit, nn.remat])
+@pytest.mark.slow
 def test_one_faulty_layer_in_a_scanned_stack(lift):
     model = nn.scan(lift(Block), variable_axes={"params": 0, "batch_stats": 0}, split_rngs={"params": True}, length=3)()
     variables = model.init(jax.random.key(0), SAMPLE, None)
@@ -144,6 +146,7 @@ def test_one_faulty_layer_in_a_scanned_stack(lift):
 
 
 @pytest.mark.parametrize("spare", [0, 1])
+@pytest.mark.slow
 def test_a_schedule_that_ended_before_the_run(spare):
     found = kinds(findings(Model(), bo.auto_bamsprod(len(ROWS) - spare)))
     assert (("schedule_ended", "") in found) == bool(spare)

@@ -54,5 +54,6 @@ def test_control_flow(wiring, count):
     assert macs(Wired(wiring), X) == (count, 0)
 
 
+@pytest.mark.slow
 def test_a_scanned_stack():
     assert macs(Scanned(8), X) == (3 * ONCE, 0)

@@ -101,6 +101,7 @@ def test_a_language_model_trains_alike_from_the_devices(monkeypatch):
 
 
 @pytest.mark.all_devices
+@pytest.mark.slow
 def test_evaluation_is_split_over_all_devices():
     layer, x, shards = bnn.BinaryLinear(40, 2, rngs=nnx.Rngs(0)), normal(0, 2100, 40), []
     expected, frozen = signs(x) @ signs(layer.kernel[...]), bnn.freeze(layer)

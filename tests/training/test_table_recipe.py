@@ -84,6 +84,7 @@ def extended(x, y, categories=None):
     return synthetic.extend(Split(np.float32(x), data.train.labels), describe(settings, data), 0)
 
 
+@pytest.mark.slow
 def test_synthetic_rows_mix_real_cells_and_follow_the_rule():
     real = np.float32([A, B]).T
     rows, targets = extended(real, A > 0.3)

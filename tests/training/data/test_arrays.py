@@ -254,6 +254,7 @@ def test_an_npz_may_hold_a_table(tmp_path):
     assert_equal(data[:2], [Split(rows, LABELS)] * 2)
 
 
+@pytest.mark.slow
 def test_data_is_never_held_more_than_twice(tmp_path):
     images = np.resize(IMAGES, (50_000, 28, 28))
     np.savez(path := tmp_path / "data.npz", images=images, labels=np.resize(LABELS, len(images)))

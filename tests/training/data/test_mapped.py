@@ -74,6 +74,7 @@ def test_other_settings_or_changed_files_are_converted_again(monkeypatch):
     assert len(cached()) == 2  # The outdated copy is gone.
 
 
+@pytest.mark.slow
 def test_data_that_memory_cannot_hold_is_never_read_whole(monkeypatch):
     images = np.resize(IMAGES, (140_000, 28, 28))
     np.savez("data.npz", images=images, labels=np.resize(LABELS, len(images)))
