@@ -105,6 +105,12 @@ def test_a_sharp_rule_at_a_columns_end_survives_noise_elsewhere(task):
     assert len(beyond) > 40 and (beyond.min() > 2.2 if task == "regression" else beyond[:, -1].min() > 0.7)
 
 
+def test_thirty_rows_teach_an_interaction():
+    x = np.stack([np.arange(30) % 3, np.random.RandomState(0).randint(2, size=30)], 1)
+    rows, targets = extended(x, (x[:, 0] == 0) ^ (x[:, 1] == 0), (("p", "q", "r"), ("u", "v")))
+    assert_equal(targets.argmax(1), (rows[:, 0] == 0) ^ (rows[:, 1] == 0))
+
+
 @pytest.mark.parametrize("labels", [[1] + [0] * 8, [0, 2, 5] * 3, np.arange(9) + 0.5])
 def test_nine_rows_with_empty_constant_and_many_valued_columns(labels):
     x = np.stack([np.arange(9), np.full(9, np.nan), np.ones(9), 40 * np.arange(9), [0, 1, np.nan] * 3], 1)

@@ -79,10 +79,11 @@ def _teachers(rows: np.ndarray, targets: np.ndarray, coding: Coding, seed: int) 
     numbers, flags = _linear_inputs(rows, coding), _beyond_cuts(rows, coding)
     binned, is_regression = _tree_inputs(rows, len(targets), coding), targets.shape[1] == 1
     linear = linear_model.RidgeCV(_PENALTIES) if is_regression else linear_model.LogisticRegression(max_iter=300)
+    is_tiny = len(targets) < 200  # The trees pass over a category with under ten rows, but split on its index.
     trees = (ensemble.HistGradientBoostingRegressor if is_regression else ensemble.HistGradientBoostingClassifier)(
         max_features=0.4,
-        min_samples_leaf=5,
-        categorical_features=[0 < count < _TREE_BINS for count in coding.category_counts],
+        min_samples_leaf=2 if is_tiny else 5,
+        categorical_features=[0 < count < _TREE_BINS and not is_tiny for count in coding.category_counts],
         early_stopping=False,
         random_state=seed,
     )
