@@ -33,6 +33,11 @@ class _Trained(NamedTuple):
     def run(self, arrays: Arrays, call: Call) -> Any:
         return self.network.apply(arrays, call)[0]
 
+    def full_precision_outputs(self, compiler_options: dict[str, Any] | None = None) -> list[Any]:
+        run, axes = jax.jit(self.run, compiler_options=compiler_options), one_device.mesh_axes(self.arrays)
+        with rounding.full_precision():
+            return jax.device_get(jax.tree.leaves(one_device.call(run, axes, self.arrays, self.sample)))
+
     def on_one_device(self, convert: Callable[..., Any], run: Callable[[Arrays, Call], Any], weights: Arrays) -> Any:
         """Calls `convert(function, sample)`, where the function is `run` with its `weights`."""
 
@@ -63,9 +68,7 @@ def _check(model: _Trained, path: Path, actual: Any) -> None:
     (_, arrays, sample), axes, suffix = model, one_device.mesh_axes(model.arrays), path.suffix.lower()
     # A file that JAX runs rounds as the model does, on the same device. Any other is held to strict arithmetic.
     if strict := suffix in (".c", ".onnx"):
-        run = jax.jit(model.run, compiler_options={"xla_allow_excess_precision": False})
-        with rounding.full_precision():
-            expected = jax.device_get(jax.tree.leaves(one_device.call(run, axes, arrays, sample)))
+        expected = model.full_precision_outputs({"xla_allow_excess_precision": False})
     else:
         expected = jax.device_get(jax.tree.leaves(jax.jit(model.run)(arrays, sample)))
     if any((y != y).any() for y in expected):
@@ -96,14 +99,12 @@ def differing_outputs(outputs: Any, network: Network, arrays: Arrays, sample: Ca
     if sample is None:
         raise ValueError("Pass the inputs that gave these outputs, after them.")
     model, axes = _Trained(network, arrays, sample), one_device.mesh_axes(arrays)
-    with rounding.full_precision():
-        expected = jax.device_get(jax.tree.leaves(one_device.call(jax.jit(model.run), axes, arrays, sample)))
 
     def reruns(rows: np.ndarray) -> Iterator[list[Any]]:
         for rerun in rounding.reruns(model.run, axes, arrays, sample):
             yield checking.select_rows(rerun, rows, sample.examples)
 
-    return checking.wrong_rows(expected, jax.tree.leaves(outputs), sample.examples, reruns)
+    return checking.wrong_rows(model.full_precision_outputs(), jax.tree.leaves(outputs), sample.examples, reruns)
 
 
 def _check_metadata(metadata: Any) -> None:
@@ -138,8 +139,11 @@ def export(
     model = _Trained(network, arrays, jax.tree.map(jnp.asarray, sample))
     check = functools.partial(_check, model, path) if check_outputs else None
     if suffix == ".c":
-        results = model.on_one_device(writer.convert, model.run, model.packed())
-        return writer.write(path, results, model.sample, metadata, class_names, check)
+
+        def lower() -> Any:
+            return model.on_one_device(writer.convert, model.run, model.packed())
+
+        return writer.write(path, lower, model.sample, metadata, class_names, check)
     with _saving.replacing(path) as scratch:
         if suffix == ".safetensors":
             frozen.save(frozen.freeze(*model), scratch, metadata)

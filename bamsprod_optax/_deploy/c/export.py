@@ -33,18 +33,19 @@ def convert(function: tracing.Function, sample: Call) -> list[nodes.Node]:
 
 def write(
     path: Path,
-    results: list[nodes.Node],
+    lower: Callable[[], list[nodes.Node]],
     sample: Call,
     metadata: Mapping[str, str],
     class_names: Sequence[str] | None,
     check: Callable[[Any], None] | None,
 ) -> None:
     """`check` takes the compiled code's outputs on the sample, and raises if they are wrong."""
-    inputs = [np.asarray(x) for x in sample.arrays]
+    command = compiler.find() if check else []  # Before the model is lowered, which takes long.
+    results, inputs = lower(), [np.asarray(x) for x in sample.arrays]
     code, header = source.files([x.shape[1:] for x in inputs], results, path, class_names, metadata)
     with _saving.replacing(path.with_suffix(".h")) as scratch_header, _saving.replacing(path) as scratch:
         # The compiler looks for the header beside the source.
         for file, text in ((scratch, code), (scratch_header, header), (scratch.with_suffix(".h"), header)):
             file.write_text(text, encoding="ascii")
         if check:
-            check(compiler.run(compiler.find(), scratch, inputs, [y.shape[1:] for y in results]))
+            check(compiler.run(command, scratch, inputs, [y.shape[1:] for y in results]))

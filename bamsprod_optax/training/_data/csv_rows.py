@@ -91,10 +91,12 @@ def _has_row_names(path: Path, lines: list[str], header: Header) -> bool:
     if any(len(row) != len(header.names) + 1 for _, row in rows) or not any(row[-1].strip() for _, row in rows):
         return False
     names = [row[0] for _, row in rows]
+    if len(set(names)) < len(names):
+        return False
     if not all(map(str.isdecimal, names)):
-        return len(set(names)) == len(names) and all(re.search(r"[^\W\deE]", name) for name in names)
+        return all(re.search(r"[^\W\deE]", name) for name in names)
     is_quoted = all(lines[line - 1].startswith('"') for line, _ in rows)
-    return len(set(names)) == len(names) and (is_quoted or list(map(int, names)) == list(range(1, len(names) + 1)))
+    return is_quoted or list(map(int, names)) == list(range(1, len(names) + 1))
 
 
 def _swallows_rows(cell: str, header: Header) -> bool:

@@ -30,7 +30,7 @@ def choose_task(labels: np.ndarray, requested: str | None, source: object, is_ta
             f"The labels in {source} are a few whole numbers, except for {fractional[0]:g}. Correct that one, or pass "
             "`--task regression` or `--task classification`."
         )
-    if requested or (values % 1).any():
+    if requested or len(fractional):
         return requested or "regression"
     # Pictures and windows of many classes number them from 0 or 1. In a table, so does a count.
     if len(values) <= FEW_CLASSES or (not is_table and values[0] in (0, 1) and (np.diff(values) == 1).all()):

@@ -89,9 +89,10 @@ def _teachers(rows: np.ndarray, targets: np.ndarray, coding: Coding, seed: int) 
     )
 
     def teach(fitted: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        line = _fit(linear, numbers, targets, fitted)
         # On noisy data the trees get little weight, so the linear model needs the thresholds that it clearly misses.
-        is_missed = _are_biased(flags[fitted], targets[fitted] - _fit(linear, numbers, targets, fitted)(fitted))
-        line = _fit(linear, sparse.hstack([numbers, _FLAG_SIZE * flags[:, is_missed]], "csr"), targets, fitted)
+        if (is_missed := _are_biased(flags[fitted], targets[fitted] - line(fitted))).any():
+            line = _fit(linear, sparse.hstack([numbers, _FLAG_SIZE * flags[:, is_missed]], "csr"), targets, fitted)
         found = [line(wanted), _fit(trees, binned, targets, fitted)(wanted)]
         if is_regression:  # Trees that start from the linear model follow a tail.
             found.append(found[0] + _fit(trees, binned, targets - line(np.arange(len(targets))), fitted)(wanted))
