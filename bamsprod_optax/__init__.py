@@ -3,6 +3,7 @@
 from bamsprod_optax._deploy.frozen import FrozenModel
 from bamsprod_optax._migration import migrate_state
 from bamsprod_optax._model.forward import binary_dot
+from bamsprod_optax._model.names import transfer_weights, with_float_names
 from bamsprod_optax._optim.auto import auto_bamsprod
 from bamsprod_optax._optim.averaging import averaged_params, track_average
 from bamsprod_optax._optim.bamsprod import bamsprod
@@ -74,7 +75,9 @@ __all__ = [
     "ternary",
     "track_average",
     "track_flips",
+    "transfer_weights",
     "unpack",
     "with_band",
+    "with_float_names",
     "xnor_sign",
 ]

@@ -163,3 +163,18 @@ def multiply(product: Product, x: jax.Array, kernel: jax.Array | PackedArray, dt
         if product.is_custom:
             return _float_product(product, x, values_of(kernel, dtype))
         return packed_product(product, dtype, x, kernel)
+
+
+def multiply_with_wide_gradient(
+    product: Product, x: jax.Array, kernel: jax.Array | PackedArray, dtype: DTypeLike
+) -> jax.Array:
+    """`multiply`, with its operands rounded to `dtype`. The result and the gradient are at least float32."""
+
+    def in_dtype(dtype: DTypeLike, x: jax.Array, kernel: jax.Array | PackedArray) -> jax.Array:
+        kernel = kernel if isinstance(kernel, PackedArray) else kernel.astype(dtype)
+        return promote_rounded(multiply(product, x.astype(dtype), kernel, dtype), jnp.float32)
+
+    sums = jax.custom_jvp(functools.partial(in_dtype, dtype))
+    wide = functools.partial(in_dtype, jnp.promote_types(dtype, jnp.float32))
+    sums.defjvp(lambda primals, tangents: (sums(*primals), jax.jvp(wide, primals, tangents)[1]))
+    return sums(x, kernel)

@@ -18,7 +18,7 @@ Factory = Callable[[str, Any], Mapping[str, Quantizer | None]]
 Plan = dict[str, dict[str, Any]]  # for each chosen path, the arguments that its binary form adds
 Forms = Mapping[type, Any]  # from each of Flax's layers to its binary class
 
-_KERNEL_NAME = re.compile(r".*(kernel|weight).*|w|w_.*|.*_w|lora_[ab]", re.IGNORECASE)
+_KERNEL_NAME = re.compile(r".*(kernel|weight).*|w|w_.*|.*_w", re.IGNORECASE)
 _FACTORY_EXAMPLE = (
     "Pass a function that returns a dict with a `kernel_quantizer`, an `input_quantizer` or both, such as "
     "`lambda path, layer: {'input_quantizer': ste_sign}`."
@@ -50,6 +50,7 @@ def _checked(quantizers: Any) -> dict[str, Any]:
 def choose(
     layers: dict[str, Any],
     forms: Forms,
+    calls_parent: Callable[[str], bool],
     where: Selector | None,
     real_inputs: Selector | None,
     quantizers: Factory | None,
@@ -57,7 +58,10 @@ def choose(
     input_quantizer: Quantizer | None,
     pad_value: float,
 ) -> Plan:
-    """The layers to convert, among `layers`, which are the modules that hold a real kernel."""
+    """The layers to convert, among `layers`, which are the modules that hold a real kernel.
+
+    `calls_parent` says whether the subclass at a path uses its kernel only through Flax's own `__call__`.
+    """
     for name, selector in (("where", where), ("real_inputs", real_inputs)):
         if not (selector is None or callable(selector)):
             raise TypeError(f"`{name}` must be a function, such as `lambda path, layer: path != 'head'`.")
@@ -70,17 +74,21 @@ def choose(
         form = form_of(layer, forms)
         is_einsum = hasattr(layer, "einsum_str")
         # A `where` may read attributes that only dense and conv layers have.
+        is_chosen, is_real = None, False
         with contextlib.suppress(*[AttributeError] * (form is None or is_einsum)):
             if where is not None and not where(path, layer):
                 continue
-            if form and is_plain(layer, form._flax_layer):
-                is_real = real_inputs is not None and real_inputs(path, layer)
-                plan[path] = {"input_quantizer": None} if is_real else {}
-                plan[path] |= {"pad_value": pad_value} if hasattr(form, "pad_value") else {}
-                continue
-            if form and not is_einsum:
-                raise TypeError(f"{path!r} has its own `__call__`, which would be lost. Leave it out with `where`.")
-        unconverted[path] = type(layer).__name__
+            is_chosen, is_real = form, form and real_inputs is not None and real_inputs(path, layer)
+        if is_chosen and (is_plain(layer, form._flax_layer) or calls_parent(path)):
+            plan[path] = {"input_quantizer": None} if is_real else {}
+            plan[path] |= {"pad_value": pad_value} if hasattr(form, "pad_value") else {}
+        elif form and not is_einsum:
+            raise TypeError(
+                f"{path!r} has its own `__call__`, which did not use the kernel through `super().__call__` alone, so "
+                "it would stay real. Rewrite it so, or leave it out with `where`."
+            )
+        else:
+            unconverted[path] = type(layer).__name__
     if not plan:
         known = [path for path in layers if path not in unconverted]
         unknown = f" It cannot convert {unconverted}." if unconverted else ""

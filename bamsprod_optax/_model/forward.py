@@ -13,14 +13,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from bamsprod_optax._kernels.operations import Operation
-from bamsprod_optax._kernels.product import Product, multiply
+from bamsprod_optax._kernels.product import Product, multiply, multiply_with_wide_gradient
 from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple, spread
 from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS, ZEROS_AND_ONES
 from bamsprod_optax._model.inputs import quantize_input
 from bamsprod_optax._quant import groups, packed
 from bamsprod_optax._quant.encoding import SIGN, Quantizer, check_quantizer, encoding_of, factor
 from bamsprod_optax._quant.packed import PackedArray
-from bamsprod_optax._quant.quantizers import promote_rounded, ste_sign
+from bamsprod_optax._quant.quantizers import promote_rounded, ste_sign, widen, with_nonzero_scale
 
 Kernel = jax.Array | PackedArray
 Promote = Callable[..., Any]  # from several arrays, or `None`s, to the same in the dtype of the computation
@@ -46,9 +46,11 @@ def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geomet
     """Returns the kernel's levels, and the scale to apply after the product. Scales of groups stay in the levels."""
     if not isinstance(kernel, PackedArray):
         levels, scale = factor(quantizer, checkpoint_name(kernel, KERNEL), geometry.contracted, geometry.as_matrix)
-        if scale is not None and (encoding := encoding_of(quantizer)) and encoding.group_size:
-            return levels * groups.repeat(scale, geometry.contracted, levels), None
-        return levels, scale
+        if scale is None:
+            return levels, None
+        if (encoding := encoding_of(quantizer)) and encoding.group_size:
+            return jnp.multiply(*with_nonzero_scale(levels, groups.repeat(scale, geometry.contracted, levels))), None
+        return with_nonzero_scale(levels, scale)
     packed.check_shard(kernel)
     layout, scale = kernel._layout, kernel.scale
     if kernel.ndim != len(layout.shape):
@@ -92,7 +94,9 @@ def forward(
         return jnp.result_type(product, product if bias is None else bias)
 
     output_dtype = flax_dtype(x, placeholder, bias) if keep_dtype else None
-    x, input_levels, rescale = quantize_input(input_quantizer, x, geometry, kernel.shape, inputs is not None)
+    input_dtype = jnp.result_type(x, float)
+    unrounded, input_levels, rescale = quantize_input(input_quantizer, x, geometry, kernel.shape, inputs is not None)
+    x = unrounded.astype(input_dtype) if rescale else unrounded
     if is_packed and not declared and output_dtype is None:  # The sums are now exact, but keep training's dtype.
         output_dtype = flax_dtype(x, placeholder, None)
 
@@ -102,11 +106,20 @@ def forward(
             raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
         levels = (packed.values_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
     operand = placeholder if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
+    dtypes = {x.dtype}
     if inputs is None or input_levels:
-        x, operand, _ = promote(x, operand, None)
+        x, promoted, _ = promote(x, operand, None)
+        dtypes.add(x.dtype)
     else:
-        x, operand = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
+        x, promoted = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
         options |= dict(preferred_element_type=x.dtype)
+    # A scale that follows the product shrinks the gradient before the product gets it, to below float16's range.
+    is_scaled = rescale is not None or (scale is not None and scale.dtype.itemsize >= 4)
+    multiplier, operand_dtype = multiply, promoted.dtype
+    if is_scaled and np.dtype(np.float16) in dtypes:
+        multiplier, x, operand = multiply_with_wide_gradient, widen(unrounded), widen(operand)
+    else:
+        operand = promoted
 
     products = []
 
@@ -114,7 +127,7 @@ def forward(
         products.append(product := Product(operation, tuple(options.items()), input_levels, grouped))
         if input_levels in _BIT_LABELS and not product.is_custom:
             x = checkpoint_name(x, _BIT_LABELS[input_levels])
-        return multiply(product, x, levels if isinstance(levels, PackedArray) else operand, operand.dtype)
+        return multiplier(product, x, levels if isinstance(levels, PackedArray) else operand, operand_dtype)
 
     y, places = geometry.sums(x, kernel.shape, multiply_by_kernel)
     if products[0].is_whole and inputs == SIGN and declared and geometry.mask is None:
@@ -122,7 +135,7 @@ def forward(
     order = np.argsort(places).tolist()
     if scale is not None:
         y = y * spread(promote_rounded(scale, y.dtype).squeeze(geometry.contracted).transpose(order), places, y)
-    y = rescale(y)
+    y = rescale(y) if rescale else y
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
         y = y + spread(bias.reshape([sizes[index] for index in order]), places, y)

@@ -26,7 +26,7 @@ from bamsprod_optax._quant.quantizers import promote_rounded
 class QuantizedInput(NamedTuple):
     values: jax.Array
     levels: str | None = None  # as in `Encoding`, if `values` holds only whole levels
-    rescale: Callable[[jax.Array], jax.Array] = lambda sums: sums
+    rescale: Callable[[jax.Array], jax.Array] | None = None  # With it, `values` may be wider than the input.
 
 
 def _per_example(function: Callable[[jax.Array], Any], x: jax.Array, axes: Axes, as_vector: bool) -> Any:
@@ -70,7 +70,7 @@ def _scaled_by_example(
     levels, scale = _per_example(lambda e: factor(quantizer, e, tuple(range(e.ndim - is_image))), x, axes, not is_image)
     scale = scale.astype(dtype)  # It is rounded as the quantizer's values are.
     rescale = _token_scaling(scale, axes, dot.batch[0]) if dot else _scaling(scale)
-    return QuantizedInput(levels.astype(dtype), encoding.levels, rescale)
+    return QuantizedInput(levels, encoding.levels, rescale)
 
 
 def quantize_input(
@@ -88,12 +88,12 @@ def quantize_input(
             assert scale is not None
             if not as_levels:
                 return QuantizedInput((levels * scale).astype(dtype))
-            return QuantizedInput(levels.astype(dtype), name, _token_scaling(scale, dot.contracted[0], dot.batch[0]))
+            return QuantizedInput(levels, name, _token_scaling(scale, dot.contracted[0], dot.batch[0]))
         if encoding == INT8 or not isinstance(geometry, Windowed):  # The scale differs along the sum.
             return QuantizedInput(quantizer(x))
         levels, scale = factor(quantizer, x, (x.ndim - 1,))
         means = geometry.window_means(jnp.asarray(scale))
-        return QuantizedInput(levels.astype(dtype), name, lambda sums: sums * means.astype(sums.dtype))
+        return QuantizedInput(levels, name, lambda sums: sums * means.astype(sums.dtype))
     # The border lacks the scale, so there the scale cannot wait.
     is_scaled = encoding.scale is not None or UNSIGNED.get(encoding.levels, 1) > 1
     as_levels = as_levels and not (is_scaled and geometry.pad_value)
@@ -104,4 +104,4 @@ def quantize_input(
     levels, scale = factor(quantizer, x, tuple(range(x.ndim - 1)))
     if scale is None:
         return QuantizedInput(levels.astype(dtype), name)
-    return QuantizedInput(levels.astype(dtype), name, _scaling(scale.reshape(()).astype(dtype)))
+    return QuantizedInput(levels, name, _scaling(scale.reshape(()).astype(dtype)))

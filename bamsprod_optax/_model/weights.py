@@ -32,6 +32,12 @@ def _uses(trace: Trace) -> tuple[dict[str, Axes | None], set[str | None]]:
     return {name: kept for name, kept in axes.items() if name}, others
 
 
+def multiplied_only(trace: Trace) -> set[str]:
+    """The names of the kernels that reach their binary layer's product as they are, and that no other code reads."""
+    axes, others = _uses(trace)
+    return axes.keys() - others - trace.written.keys()
+
+
 def _stacked_axes(kernel: Kernel, shape: Shape, kept: Axes | None) -> Axes:
     """The axes of `shape` that the layer does not see. `kept` are those that no `scan` sliced away."""
     rank, unsliced = len(kernel.shape), range(len(shape)) if kept is None else kept

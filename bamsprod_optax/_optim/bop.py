@@ -43,7 +43,7 @@ def _bop_with_adam(
 
     def init(params: optax.Params) -> BopState:
         flags = masks.binary_flags(params, binary)
-        masks.warn_if_none(flags)
+        masks.warn_if_none(params, flags)
         masks.warn_if_mangled(flags, binary, injected=isinstance(eps, jax.Array))
         moments = zero_moments(params), zero_moments(params)
         return BopState(jnp.zeros((), jnp.int32), *moments, jnp.array(flags or [False]))

@@ -1,5 +1,6 @@
 """Which leaves of a parameter tree are binary."""
 
+import re
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import optax
 
 BINARY_KERNEL = "binary_kernel"
+_ADAPTER = re.compile(r"(?<![a-z])(lora|adapter)|LoRA|Lora|Adapter")
 
 Mask = bool | Callable[[Any], Any] | Any
 
@@ -107,11 +109,17 @@ def learned_scales(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, _: _parts(path)[-2:] == ("kernel_quantizer", "log_scale"), params)
 
 
-def warn_if_none(flags: list[bool]) -> None:
-    if flags and not any(flags):
+def _is_part_of_a_model(params: Any) -> bool:
+    """Whether `optax.masked` or `optax.partition` hides other parameters, or these include an adapter's."""
+    leaves = _flatten(params, lambda node: isinstance(node, optax.MaskedNode))
+    return any(isinstance(leaf, optax.MaskedNode) or _ADAPTER.search("/".join(path)) for path, leaf in leaves)
+
+
+def warn_if_none(params: Any, flags: list[bool]) -> None:
+    if flags and not any(flags) and not _is_part_of_a_model(params):
         warnings.warn(
-            "No parameter is marked binary, so all are trained as real ones. Use the binary layers, name the "
-            "kernels `binary_kernel` or pass `binary=`.",
+            "No parameter is marked binary, so all are trained as real ones. Unless the binary layers are frozen, use "
+            "the library's layers, name the kernels `binary_kernel` or pass `binary=`.",
             stacklevel=1,  # One place, so that the transformations of a chain warn once between them.
         )
 
@@ -128,7 +136,7 @@ def warn_if_mangled(flags: list[bool], binary: Mask, injected: bool) -> None:
 
 def check_binary_leaves(params: Any, binary: Mask) -> None:
     """Warns if there are none, and refuses half precision."""
-    warn_if_none(flags := binary_flags(params, binary))
+    warn_if_none(params, flags := binary_flags(params, binary))
     for name, leaf, flag in zip(leaf_names(params), jax.tree.leaves(params), flags, strict=True):
         dtype = jax.numpy.result_type(leaf)
         if flag and (dtype.kind != "f" or dtype.itemsize < 4):

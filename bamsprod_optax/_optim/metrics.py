@@ -43,7 +43,7 @@ def track_flips(binary: masks.Mask = None) -> optax.GradientTransformationExtraA
     """
 
     def init(params: optax.Params) -> TrackFlipsState:
-        masks.warn_if_none(masks.binary_flags(params, binary))
+        masks.warn_if_none(params, masks.binary_flags(params, binary))
         return TrackFlipsState(jnp.zeros((), jnp.int32), optax.tree.zeros_like(params, jnp.uint16))
 
     def record(history: jax.Array, change: jax.Array, weights: jax.Array, flag: bool) -> jax.Array:
@@ -152,7 +152,7 @@ def metrics(
         0.5
     """
     flags, stacks = layers.of(params, binary, stacked, only_binary=True)
-    masks.warn_if_none(flags)
+    masks.warn_if_none(params, flags)
     stack_of = dict(itertools.compress(zip(masks.leaf_names(params), stacks, strict=True), flags))
     found = dict([*_rates(opt_state), *_of_layers(_WEIGHT_METRICS, _measure_weights, params, stack_of)])
     for state in states(opt_state, TrackFlipsState):

@@ -13,6 +13,7 @@ NO_SCHEDULED_SIGN = "The model has no `ScheduledSign`. Pass one as a layer's `in
 NO_SOFT_START = "The model has no `SoftStart`. Pass one as a layer's `kernel_quantizer`."
 HARDNESS = "binary_hardness"  # the name of `SoftStart`'s variable
 LATENT_SHARE = 0.1  # the hardness up to which the latent weights are mixed in
+_LEAST_SCALE = 1e-5
 
 
 class SoftStartModule:
@@ -60,9 +61,14 @@ class LSQModule:
 
 
 def log_mean_magnitude(w: jax.Array, per_channel: bool) -> jax.Array:
-    """Where a learned scale starts. It is stored as a logarithm, so that it stays positive and moves by ratios."""
+    """Where a learned scale starts. It is stored as a logarithm, so that it stays positive and moves by ratios.
+
+    From next to 0 that would take too many steps, so a kernel of zeros counts as one that LeCun's initializer made.
+    """
     magnitude = jnp.abs(w.astype(jnp.promote_types(w.dtype, jnp.float32)))
-    return jnp.log(magnitude.mean(tuple(range(w.ndim - 1)) if per_channel else None).clip(1e-5))
+    lecun = math.sqrt(2 / math.pi / max(math.prod(w.shape[:-1]), 1))
+    magnitude = jnp.where(magnitude.mean() < _LEAST_SCALE, lecun, magnitude)
+    return jnp.log(magnitude.mean(tuple(range(w.ndim - 1)) if per_channel else None).clip(_LEAST_SCALE))
 
 
 def initial_log_step(w: jax.Array, per_channel: bool) -> jax.Array:

@@ -137,12 +137,18 @@ def _ternary_factors(w: jax.Array, axes: Axes, per_channel: bool = False, group_
     return Factors(with_gradient(ratio, jnp.clip(jnp.round(ratio), -1, 1), 1.0), scale)
 
 
+def with_nonzero_scale(levels: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The same product, with levels of 0 in place of a scale of 0, which would stop the gradient for good."""
+    return jnp.where(scale == 0, levels - jax.lax.stop_gradient(levels), levels), jnp.where(scale == 0, 1, scale)
+
+
 def _scaled(factors: Callable[..., Factors], w: ArrayLike, per_channel: bool, group_size: int | None) -> jax.Array:
     w = as_float(w)
     axes = tuple(range(w.ndim - (w.ndim > 1)))  # A vector is one output's weights.
     levels, scale = factors(w, axes, per_channel, group_size)
     assert scale is not None
-    return (levels * (groups.repeat(scale, axes, w) if group_size else scale)).astype(w.dtype)
+    levels, scale = with_nonzero_scale(levels, groups.repeat(scale, axes, w) if group_size else scale)
+    return (levels * scale).astype(w.dtype)
 
 
 @declares(Encoding("sign", "tensor"), _scaled_sign_factors)

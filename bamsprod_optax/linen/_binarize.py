@@ -18,7 +18,6 @@ from bamsprod_optax._model.binarize import (
     Selector,
     choose,
     form_of,
-    is_plain,
     is_real_kernel,
     refuse_constant_signs,
     takes_signs,
@@ -37,8 +36,10 @@ def _convertible(context: InterceptorContext) -> bool:
     return context.method_name == "__call__" and form_of(layer, BINARY_FORMS) and not isinstance(layer, Binary)
 
 
-def _is_plain(layer: nn.Module) -> bool:
-    return any(is_plain(layer, flax_layer) for flax_layer in BINARY_FORMS)
+def _is_flaxs_call(context: InterceptorContext) -> bool:
+    """Whether a convertible layer runs Flax's own `__call__`, which a subclass or a lifted transform calls in turn."""
+    flax_layer = form_of(context.module, BINARY_FORMS)._flax_layer
+    return context.orig_method.func is inspect.unwrap(flax_layer.__call__)  # type: ignore[attr-defined]
 
 
 def _twin(layer: nn.Module, options: dict[str, Any], parent: core.Scope | None) -> Binary:
@@ -58,7 +59,7 @@ def _converted(model: nn.Module, plan: Plan) -> nn.Module:
         def wrapper(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             def interceptor(proceed: Callable, args: tuple, kwargs: dict, context: InterceptorContext) -> Any:
                 layer = context.module
-                if _convertible(context) and _is_plain(layer) and layer.path[: len(self.path)] == self.path:
+                if _convertible(context) and _is_flaxs_call(context) and layer.path[: len(self.path)] == self.path:
                     options = plan.get("/".join(layer.path[len(self.path) :]))
                     if options is not None:
                         return _twin(layer, options, layer.scope and layer.scope.rewound())(*args, **kwargs)
@@ -112,7 +113,7 @@ def binarize(
         ['bias', 'binary_kernel']
     """
     check_model(model, variables, sample)
-    layers: dict[str, nn.Module] = {}
+    layers, calling_parent = dict[str, nn.Module](), set[str]()
     params = traverse_util.flatten_dict(variables["params"])
     with_kernels = {
         "/".join(path[:-1])
@@ -124,14 +125,16 @@ def binarize(
         path = "/".join(context.module.path)
         if _convertible(context):  # Under `nn.remat(nn.Dense)`, the plain layer comes last and so wins.
             layers[path] = context.module
+            calling_parent.update([path] * _is_flaxs_call(context))
         elif path in with_kernels:
             layers.setdefault(path, context.module)
         return proceed(*args, **kwargs)
 
     with intercepting(discover):
         jax.eval_shape(lambda: model.init(jax.random.key(0), *sample, **kwargs))
-    plan = choose(layers, BINARY_FORMS, where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value)
-    binary = _twin(model, plan[""], None) if "" in plan and _is_plain(model) else _converted(model, plan)
+    choices = where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value
+    plan = choose(layers, BINARY_FORMS, calling_parent.__contains__, *choices)
+    binary = _twin(model, plan[""], None) if type(model) in BINARY_FORMS else _converted(model, plan)
 
     def renamed(path: tuple[str, ...]) -> tuple[str, ...]:
         return (*path[:-1], BINARY_KERNEL) if path[-1] == "kernel" and "/".join(path[1:-1]) in plan else path

@@ -1,23 +1,28 @@
 """Converts a float NNX model."""
 
+import functools
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from bamsprod_optax._model import weights
 from bamsprod_optax._model.binarize import (
     Factory,
+    Plan,
     Selector,
     choose,
-    form_of,
+    is_plain,
     is_real_kernel,
     refuse_constant_signs,
     takes_signs,
 )
+from bamsprod_optax._model.calls import Call
+from bamsprod_optax._model.network import Arrays, Network
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import ste_sign
-from bamsprod_optax.nnx._internals import modules, open_model, retype
+from bamsprod_optax.nnx._internals import binary_class, modules, open_model, retype
 from bamsprod_optax.nnx._layers import BINARY_FORMS, Binary
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -37,6 +42,34 @@ def _has_real_kernel(layer: nnx.Module) -> bool:
     return any(is_real_kernel(str(name), leaf.ndim) for name, param in params for leaf in jax.tree.leaves(param))
 
 
+def _converted(model: Model, plan: Plan) -> Model:
+    model = nnx.clone(model)
+    model = retype(model, {path: binary_class(type(layer)) for path, layer in modules(model).items() if path in plan})
+    layers = modules(model)
+    for path, options in plan.items():
+        layers[path]._adopt(None, None, keep_dtype=True)
+        for name, option in options.items():
+            setattr(layers[path], name, _own_copy(option, layers[path]))
+    return model
+
+
+def _open_to_trace(model: nnx.Module, sample: tuple, kwargs: dict[str, Any]) -> tuple[Network, Arrays, Call]:
+    network, arrays, call = open_model(model, sample, kwargs)
+    if (call := call or network.guess_call(arrays)) is None:
+        raise ValueError(
+            "`binarize` traces the model, to see that no sign follows a ReLU and that no subclass computes with its "
+            "own kernel, and no usual input fits this one. Pass sample inputs after the model."
+        )
+    return network, arrays, call
+
+
+def _calling_their_parent(model: nnx.Module, paths: list[str], sample: tuple, kwargs: dict[str, Any]) -> set[str]:
+    """The layers, among these subclasses, that use their kernels only through Flax's own `__call__`."""
+    network, arrays, call = _open_to_trace(_converted(model, dict.fromkeys(paths, {})), sample, kwargs)
+    kernels = weights.multiplied_only(network.trace(arrays, call))
+    return {path for path in paths if network.kernels[path].name in kernels}
+
+
 def binarize(
     model: Model,
     *sample: Any,
@@ -50,14 +83,15 @@ def binarize(
 ) -> Model:
     """A copy of `model` with binary layers, whose latent weights are the float model's kernels.
 
-    It converts `Linear`, `LinearGeneral` (attention's projections), `Einsum`, `Conv` and `ConvTranspose`, and
-    warns of any other layer that has a kernel. Each keeps its output dtype. Binary layers stay as they are.
+    It converts `Linear`, `LinearGeneral` (attention's projections), `Einsum`, `Conv` and `ConvTranspose`, and their
+    subclasses that leave the product to `super().__call__`, such as `LoRALinear`. It warns of any other layer that
+    has a kernel. Each keeps its output dtype. Binary layers and LoRA's matrices stay as they are.
     It refuses to put a sign after a ReLU, where every sign would be +1.
 
     Args:
         model: The float model. It is not changed.
-        *sample: Inputs on which to trace the model, to look for such signs. Without them it tries the shapes that
-            the layers suggest, and asks for a sample if none fits.
+        *sample: Inputs on which to trace the model, to check such signs and subclasses. Without them it tries the
+            shapes that the layers suggest, and asks for a sample if none fits.
         where: Given a layer's path, such as `"block/conv"`, and the layer, whether to convert it.
             By default, every layer.
         real_inputs: Likewise, whether a converted layer keeps real inputs. A first layer should.
@@ -74,26 +108,21 @@ def binarize(
         >>> [type(layer).__name__ for layer in binary.layers]
         ['Linear', 'BinaryLinear']
     """
-    modules(model)  # It refuses what is no NNX model.
-    model = nnx.clone(model)
     layers = {
         path: layer
         for path, layer in modules(model).items()
         if _has_real_kernel(layer) and not isinstance(layer, Binary)
     }
-    plan = choose(layers, BINARY_FORMS, where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value)
-    model = retype(model, {path: form_of(layers[path], BINARY_FORMS) for path in plan})
-    layers = modules(model)
-    for path, options in plan.items():
-        layers[path]._adopt(None, None, keep_dtype=True)
-        for name, option in options.items():
-            setattr(layers[path], name, _own_copy(option, layers[path]))
+
+    @functools.cache
+    def traced(cls: type) -> set[str]:
+        return _calling_their_parent(model, [path for path in layers if type(layers[path]) is cls], sample, kwargs)
+
+    def calls_parent(path: str) -> bool:
+        return is_plain(layers[path], nnx.LoRALinear) or path in traced(type(layers[path]))
+
+    choices = where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value
+    binary = _converted(model, plan := choose(layers, BINARY_FORMS, calls_parent, *choices))
     if takes_signs(plan):
-        network, arrays, call = open_model(model, sample, kwargs)
-        if (call := call or network.guess_call(arrays)) is None:
-            raise ValueError(
-                "`binarize` traces the model, to see that no sign follows a ReLU, and no usual input fits this one. "
-                "Pass sample inputs after the model."
-            )
-        refuse_constant_signs(network, arrays, call, plan)
-    return model
+        refuse_constant_signs(*_open_to_trace(binary, sample, kwargs), plan)
+    return binary

@@ -45,6 +45,21 @@ def retype(model: Model, classes: Mapping[str, type]) -> Model:
     return new.get(id(model), model)
 
 
+def _empty_subclass_instance(cls: type) -> Any:
+    return object.__new__(binary_class(cls))
+
+
+@functools.cache
+def binary_class(cls: type) -> type:
+    """The binary form of one of Flax's layers. A subclass keeps its methods, whose `super()` is then binary."""
+    if cls in BINARY_FORMS:
+        return BINARY_FORMS[cls]
+    form = next(form for flax_layer, form in BINARY_FORMS.items() if issubclass(cls, flax_layer))
+    # The new class has no name to be pickled by, so a pickle holds how to make it.
+    methods = {"__reduce__": lambda self: (_empty_subclass_instance, (cls,), self.__getstate__())}
+    return type(cls)(f"Binary{cls.__name__}", (cls, form), methods)  # type: ignore[misc]
+
+
 class _Measuring(nnx.BatchNorm):
     def __call__(
         self, x: jax.Array, use_running_average: bool | None = None, *, mask: jax.Array | None = None

@@ -202,16 +202,10 @@ def test_each_layer_gets_its_own_learned_sign():
 
 
 def test_refusals():
-    class Custom(nnx.Linear):
-        def __call__(self, x):
-            return 2 * super().__call__(x)
-
     with pytest.raises(ValueError, match="nothing to convert.*'first'"):
         bnn.binarize(Float(nnx.Rngs(0)), where=lambda path, layer: path == "typo")
     with pytest.raises(TypeError, match="must be a function"):
         bnn.binarize(Float(nnx.Rngs(0)), where=["first"])
-    with pytest.raises(TypeError, match="its own `__call__`"):
-        bnn.binarize(Custom(2, 2, rngs=nnx.Rngs(0)))
     with pytest.raises(TypeError, match="what `model.init` returns"):
         bln.binarize(Compact(), Compact().init(KEY, X)["params"], X)
 

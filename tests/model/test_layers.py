@@ -151,6 +151,35 @@ def test_the_sign_is_taken_before_the_cast():
     assert layer(jnp.ones(1)).item() == -1
 
 
+@pytest.mark.parametrize(
+    ("kernel_quantizer", "input_quantizer", "given"),
+    [
+        (bo.ternary, bo.int8_per_token, jnp.float16),
+        (functools.partial(bo.ternary, group_size=32), bo.int8_per_token, jnp.float32),
+        (bo.scaled_sign, bo.ste_sign, jnp.float32),
+        (bo.ternary, None, jnp.float32),
+    ],
+)
+def test_small_gradients_survive_float16(kernel_quantizer, input_quantizer, given):
+    """The gradient is that of a plain product of the quantized operands, however small their scales are."""
+    x, slope = jnp.asarray(normal(0, 64, 64), given), 2e-6 * normal(1, 64, 256)
+    options = dict(kernel_quantizer=kernel_quantizer, input_quantizer=input_quantizer, dtype=jnp.float16)
+    layer = bnn.BinaryLinear(64, 256, **options, kernel_init=nn.initializers.normal(0.03), rngs=nnx.Rngs(0))
+
+    @jax.jit
+    def gradients(layer, packed, x):
+        def plain(kernel, x):
+            return jnp.vdot((input_quantizer or jnp.asarray)(x) @ kernel_quantizer(kernel), slope)
+
+        by_layer, by_input = jax.grad(lambda layer, x: jnp.vdot(layer(x), slope), (0, 1))(layer, x)
+        ours = by_layer.binary_kernel[...], by_input, jax.grad(lambda x: jnp.vdot(packed(x), slope))(x)
+        by_kernel, by_input = jax.grad(plain, (0, 1))(layer.kernel[...], x.astype(jnp.float32))
+        return ours, (by_kernel, by_input, by_input)
+
+    for actual, expected in zip(*gradients(layer, bnn.pack_weights(layer), x), strict=True):
+        assert np.linalg.norm(np.float32(actual) - expected) < 0.03 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize(("kind", "options"), [("dense", {}), ("conv", {"kernel_size": (1,)})])
 def test_nan_survives_freezing(kind, options):
     x = normal(0, 2, 1, 64)

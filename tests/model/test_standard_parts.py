@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 from flax import linen as nn
@@ -14,7 +15,7 @@ import bamsprod_optax as bo
 from bamsprod_optax import linen as bln
 from bamsprod_optax import nnx as bnn
 from tests.deploy.exported import Conv, Dense, example, expected
-from tests.helpers import assert_close, assert_equal, normal, signs
+from tests.helpers import assert_close, assert_equal, normal, signs, step_with
 
 X, IMAGES, KEY = normal(0, 6, 40), normal(1, 3, 5, 6, 4), jax.random.key(0)
 
@@ -86,6 +87,36 @@ class OwnLinenScale(nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "quantizer",
+    [
+        bnn.LearnedScale(),
+        bnn.LSQ(),
+        bnn.SoftStart(bo.scaled_sign),
+        bo.scaled_sign,
+        functools.partial(bo.scaled_sign, group_size=8),
+    ],
+)
+def test_a_kernel_of_zeros_trains(quantizer):
+    x, tx = normal(0, 64, 32), bo.bamsprod(optax.cosine_decay_schedule(0.01, 300))
+    options = dict(kernel_quantizer=quantizer, input_quantizer=None, kernel_init=nn.initializers.zeros)
+    graph, params, rest = nnx.split(bnn.BinaryLinear(32, 8, **options, rngs=nnx.Rngs(0)), nnx.Param, ...)
+    target = x @ signs(normal(1, 32, 8)) / 6
+
+    def step(carry, _):
+        loss, grads = jax.value_and_grad(lambda p: jnp.square(nnx.merge(graph, p, rest)(x) - target).mean())(carry[0])
+        return step_with(tx)(*carry, grads), loss
+
+    assert jax.lax.scan(step, (params, tx.init(params)), length=300)[1][-1] < 0.1 * target.var()
+
+
+def test_a_pruned_output_keeps_a_scale_near_zero():
+    layer = nnx.Linear(40, 2, rngs=nnx.Rngs(0))
+    layer.kernel[...] *= np.array([0, 1])
+    sizes = np.abs(bnn.binarize(layer, kernel_quantizer=bnn.LearnedScale(), input_quantizer=None)(X)).max(0)
+    assert sizes[0] < 1e-3 < sizes[1]
+
+
 def test_a_users_module_packs_in_nnx(tmp_path):
     layer = Dense(40, 3, kernel_quantizer=OwnScale())
     bnn.export(layer, path := tmp_path / "net.safetensors", X)
