@@ -29,6 +29,14 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_bytes(text.encode())
 
 
+def delete(path: Path) -> None:
+    """Deletes a file, if it exists. It is emptied first: Google Drive's trash would keep it, and count its size."""
+    with contextlib.suppress(OSError):
+        if not path.is_symlink() and path.stat().st_nlink == 1:  # A link's contents have another name too.
+            path.write_bytes(b"")
+    path.unlink(missing_ok=True)
+
+
 def first_bytes(path: Path) -> bytes:
     """The start of a file, where most formats name their producer."""
     with path.open("rb") as file:

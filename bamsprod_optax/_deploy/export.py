@@ -38,6 +38,14 @@ class _Trained(NamedTuple):
         with rounding.full_precision():
             return jax.device_get(jax.tree.leaves(one_device.call(run, axes, self.arrays, self.sample)))
 
+    def on_cpu(self, run: Callable[[Arrays, Call], Any], weights: Arrays, precision: str | None) -> list[Any]:
+        """The outputs of `run`. An accelerator rounds a latent product's operands, but not always a packed one's."""
+        with rounding.full_precision(precision):
+            if jax.default_backend() == "cpu":  # The model can stay on its mesh.
+                return jax.device_get(jax.tree.leaves(run(weights, self.sample)))
+            axes = one_device.mesh_axes(self.arrays)
+            return jax.device_get(jax.tree.leaves(one_device.call(run, axes, weights, self.sample)))
+
     def on_one_device(self, convert: Callable[..., Any], run: Callable[[Arrays, Call], Any], weights: Arrays) -> Any:
         """Calls `convert(function, sample)`, where the function is `run` with its `weights`."""
 
@@ -66,11 +74,12 @@ class _Trained(NamedTuple):
 def _check(model: _Trained, path: Path, actual: Any) -> None:
     """Raises unless the file's outputs on the sample, `actual`, are the trained model's."""
     (_, arrays, sample), axes, suffix = model, one_device.mesh_axes(model.arrays), path.suffix.lower()
-    # A file that JAX runs rounds as the model does, on the same device. Any other is held to strict arithmetic.
+    # A file that JAX runs may keep excess precision, as the model does. Any other is held to strict arithmetic.
     if strict := suffix in (".c", ".onnx"):
         expected = model.full_precision_outputs({"xla_allow_excess_precision": False})
-    else:
-        expected = jax.device_get(jax.tree.leaves(jax.jit(model.run)(arrays, sample)))
+    else:  # A .stablehlo file has the present precision built in.
+        precision = jax.default_matmul_precision.value if suffix == ".stablehlo" else "highest"
+        expected = model.on_cpu(jax.jit(model.run), arrays, precision)
     if any((y != y).any() for y in expected):
         raise ValueError(
             f"{path} was not written: the model gives NaN on the sample, so the file cannot be checked. "
@@ -149,7 +158,7 @@ def export(
             frozen.save(frozen.freeze(*model), scratch, metadata)
             if check:
                 loaded = loading.load(scratch, *model, check_outputs=False)
-                check(loaded._runner.compiled(loaded.arrays, model.sample))
+                check(model.on_cpu(loaded._runner.compiled, loaded.arrays, "highest"))
             return
         convert = functools.partial(writer.convert, metadata=metadata)
         if suffix == ".onnx":
@@ -158,4 +167,6 @@ def export(
             folded = frozen.freeze(*model)
             scratch.write_bytes(model.on_one_device(convert, folded._runner.program.run, folded.arrays))
         if check:
-            check(writer.run(scratch.read_bytes(), model.sample.arrays))
+            with rounding.full_precision():
+                outputs = writer.run(scratch.read_bytes(), model.sample.arrays)
+            check(outputs)

@@ -21,7 +21,9 @@ def mesh_axes(tree: Any) -> dict[str, str]:
 
 
 def mesh(axes: Mapping[str, str]) -> Mesh:
-    devices = np.array(jax.local_devices()[:1]).reshape([1] * len(axes))
+    """A mesh with these axes, of JAX's default device alone."""
+    chosen = jax.default_device.value
+    devices = np.array([chosen if isinstance(chosen, jax.Device) else jax.local_devices()[0]]).reshape([1] * len(axes))
     return Mesh(devices, tuple(axes), axis_types=tuple(AxisType[kind] for kind in axes.values()))
 
 

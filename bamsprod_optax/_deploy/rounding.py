@@ -25,12 +25,12 @@ _UNROUNDED |= {"reduce_precision"}
 
 
 @contextlib.contextmanager
-def full_precision() -> Iterator[None]:
+def full_precision(precision: str | None = "highest") -> Iterator[None]:
     """Computes on the CPU, unless JAX was told to leave it out. A GPU's or TPU's products round their operands."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(RuntimeError):
             stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
-        stack.enter_context(jax.default_matmul_precision("highest"))
+        stack.enter_context(jax.default_matmul_precision(precision))
         yield
 
 

@@ -116,9 +116,11 @@ def mean(x: jax.Array) -> jax.Array:
 
 def sample(x: jax.Array) -> jax.Array:
     """`SAMPLES` entries of a layer, evenly spread and always the same. Inside `shard_map`, each shard gives a part."""
-    flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int) if x.size > SAMPLES else np.arange(SAMPLES)
-    x = jnp.atleast_1d(x)
-    entries = x.at[np.unravel_index(flat % x.size, x.shape)].get(mode="promise_in_bounds").astype(float)
+    if x.size > SAMPLES:
+        flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int)
+        entries = x.at[np.unravel_index(flat, x.shape)].get(mode="promise_in_bounds").astype(float)
+    else:  # Most leaves are small vectors, and repeating one spares a TPU a slow gather.
+        entries = jnp.resize(x, SAMPLES).astype(float)
     if not (axes := _manual_axes(x)):
         return entries
     owners = np.arange(SAMPLES) * lax.axis_size(axes) // SAMPLES

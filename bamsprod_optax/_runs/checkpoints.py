@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import orbax.checkpoint as ocp
 
+from bamsprod_optax import _saving
 from bamsprod_optax._runs.settings import Settings
 
 _LIST, _SCRATCH = "checksums.json", ".bamsprod-saving"
@@ -141,7 +142,7 @@ def save(folder: Path, settings: Settings, step: int, texts: dict[str, str], **t
 def remove(checkpoint: Checkpoint) -> None:
     """Deletes a checkpoint's own files. What the user has put beside them stays."""
     for name in checkpoint.files:
-        (checkpoint.path / name).unlink(missing_ok=True)
+        _saving.delete(checkpoint.path / name)
     for parent in sorted({parent for name in checkpoint.files for parent in Path(name).parents}, reverse=True):
         with contextlib.suppress(OSError):
             (checkpoint.path / parent).rmdir()

@@ -24,10 +24,9 @@ def _may_be_tpu_pod(environment: Mapping[str, str]) -> bool:
     return "TPU_PROCESS_ADDRESSES_PATH" in environment or "TPU_SKIP_MDS_QUERY" not in environment
 
 
-def is_managed(environment: Mapping[str, str]) -> bool:
-    """Whether this process was started as one of several, in a way from which JAX can find the others."""
-    several = any(int(environment.get(name) or 1) > 1 for name in _COUNTS)
-    return several or _may_be_tpu_pod(environment)
+def _is_one_of_several(environment: Mapping[str, str]) -> bool:
+    """Whether a cluster manager started several processes, in a way from which JAX can find the others."""
+    return any(int(environment.get(name) or 1) > 1 for name in _COUNTS)
 
 
 def _check_same_command(options: Options) -> None:
@@ -40,17 +39,22 @@ def _check_same_command(options: Options) -> None:
 
 
 def join(options: Options) -> None:
-    """Starts `jax.distributed` if this process is one of several. It must precede any other use of a device."""
+    """Starts `jax.distributed` if this process is one of several. That must precede any other use of a device."""
+    if not options.coordinator and (options.processes not in (None, 1) or options.process_id is not None):
+        raise ValueError("--processes and --process-id need --coordinator, the HOST:PORT of process 0.")
+    if jax.distributed.is_initialized():
+        return
     if options.coordinator:
         jax.distributed.initialize(options.coordinator, options.processes, options.process_id)
-    elif options.processes not in (None, 1) or options.process_id is not None:
-        raise ValueError("--processes and --process-id need --coordinator, the HOST:PORT of process 0.")
-    elif options.processes == 1 or jax.distributed.is_initialized() or not is_managed(os.environ):
+    elif options.processes == 1 or not (_is_one_of_several(os.environ) or _may_be_tpu_pod(os.environ)):
         return
     else:
         try:
             jax.distributed.initialize()
         except (RuntimeError, ValueError) as error:
+            # It fails once JAX is in use, as in any notebook. A TPU's runtime counts its hosts without it.
+            if not _is_one_of_several(os.environ) and jax.process_count() == 1:
+                return
             raise OSError(
                 f"This process could not find the others of its cluster ({error}). Pass --coordinator, --processes "
                 "and --process-id, or `--processes 1` to train alone."

@@ -61,3 +61,12 @@ def test_a_sweep_or_a_cluster_that_jax_cannot_read_is_told_what_to_pass(initiali
     initialize.side_effect = ValueError("coordinator_address should be defined.")
     with pytest.raises(OSError, match="should be defined.*Pass --coordinator"):
         join(SRUN)
+
+
+def test_a_tpu_vm_with_one_host_trains_alone_after_jax_was_used(initialize, monkeypatch):
+    initialize.side_effect = RuntimeError("jax.distributed.initialize() must be called before any JAX calls")
+    join(TPU)
+    initialize.assert_called_once()
+    monkeypatch.setattr(jax, "process_count", lambda: 4)
+    with pytest.raises(OSError, match="before any JAX calls.*Pass --coordinator"):
+        join(TPU)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 
 from bamsprod_optax.lm import Config, Llama, _sources
 from bamsprod_optax.lm._llama import abstract_model
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._tasks.language.sequences import Sequences
+from bamsprod_optax.training._tasks.losses import cross_entropy
 
 Scorer = Callable[[Any, np.ndarray], float]
 
@@ -39,7 +39,7 @@ def scorer(config: Config, mesh: Any, batch_size: int, start_tokens: tuple[int, 
         tokens = jnp.maximum(windows, 0)
         inputs = tokens[:, :-1].at[:, : len(start_tokens)].set(np.array([start_tokens], np.int32))
         logits = nnx.merge(graph, params)(inputs, rows)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).sum(where=windows[:, 1:] >= 0)
+        return cross_entropy(logits, tokens[:, 1:]).sum(where=windows[:, 1:] >= 0)
 
     def score(params: Any, tokens: np.ndarray) -> float:
         starts = context * np.arange(batch_size)
@@ -124,7 +124,7 @@ class LanguageTask:
         logits = nnx.merge(self._graph, params)(batch[:, :-1], rows).reshape(-1, self.config.vocab_size)
         labels = batch[:, 1:].ravel()
         if not self.teachers_config:
-            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), stats
+            return cross_entropy(logits, labels).mean(), stats
         teachers = nnx.merge(abstract_model(self.teachers_config)[0], teacher)(batch[:, :-1], rows)
         # One cross-entropy has the gradient of the two losses' mean, and makes fewer passes over the vocabulary.
         targets = (jax.nn.softmax(teachers.reshape(logits.shape)) + jax.nn.one_hot(labels, logits.shape[1])) / 2

@@ -11,6 +11,15 @@ def flip(key: jax.Array, images: jax.Array) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key, 0.5, (len(images), 1, 1, 1)), images[:, :, ::-1], images)
 
 
+def _take_lines(images: jax.Array, axis: int, places: jax.Array) -> jax.Array:
+    """Each image's rows (`axis` 0) or columns (1) at its own `places`, and zeros for a place outside it.
+
+    It is a product with one-hot rows, because a TPU gathers slowly. At the highest precision it is exact.
+    """
+    chosen = jax.nn.one_hot(places, images.shape[1 + axis], dtype=images.dtype)
+    return jnp.einsum(("bih,bhwc->biwc", "bjw,bhwc->bhjc")[axis], chosen, images, precision="highest")
+
+
 def shift(key: jax.Array, images: jax.Array) -> jax.Array:
     """Moves half of the images by up to a 28th of each side, or one pixel. The edge is repeated."""
     choice, *keys = jax.random.split(key, 3)
@@ -18,7 +27,7 @@ def shift(key: jax.Array, images: jax.Array) -> jax.Array:
     for axis, size in enumerate(images.shape[1:3]):
         most = max(round(size / 28), 1)
         places = jnp.arange(size)[None] + moved * jax.random.randint(keys[axis], moved.shape, -most, most + 1)
-        images = jax.vmap(lambda image, rows, axis=axis: image.take(rows, axis, mode="clip"))(images, places)
+        images = _take_lines(images, axis, places.clip(0, size - 1))
     return images
 
 
@@ -26,9 +35,10 @@ def crop(key: jax.Array, images: jax.Array) -> jax.Array:
     """Pads each side with zeros by an eighth, and crops at random. On CIFAR that is He et al.'s four pixels."""
     shape = images.shape[1:]
     margins = [max(round(size / 8), 1) for size in shape[:2]]
-    padded = jnp.pad(images, ((0, 0), *((margin, margin) for margin in margins), (0, 0)))
     corners = jax.random.randint(key, (len(images), 2), 0, 2 * jnp.array([margins]) + 1)
-    return jax.vmap(lambda image, corner: jax.lax.dynamic_slice(image, (*corner, 0), shape))(padded, corners)
+    for axis, margin in enumerate(margins):
+        images = _take_lines(images, axis, corners[:, axis, None] + jnp.arange(shape[axis])[None] - margin)
+    return images
 
 
 def erase(key: jax.Array, images: jax.Array) -> jax.Array:

@@ -11,6 +11,7 @@ import optax
 from bamsprod_optax import distillation_loss
 from bamsprod_optax.training._data.labels import Classes
 from bamsprod_optax.training._messages import listed, print_table, warn
+from bamsprod_optax.training._tasks.losses import cross_entropy
 from bamsprod_optax.training._tasks.supervised import plot
 
 TEMPERATURE = 2.0
@@ -31,7 +32,7 @@ class Classification:
         """`labels` are indices, or rows of probabilities."""
         if labels.ndim == logits.ndim:
             return optax.softmax_cross_entropy(logits, labels)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+        return cross_entropy(logits, labels)
 
     def distillation_loss(self, logits: jax.Array, teachers: jax.Array) -> jax.Array:
         return distillation_loss(logits, teachers, TEMPERATURE)

@@ -55,6 +55,8 @@ class SavedParts:
 
     def remove(self) -> None:
         if jax.process_index() == 0:
+            for path in self._folder.glob("*.npz"):
+                _saving.delete(path)
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
