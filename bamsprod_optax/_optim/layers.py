@@ -120,7 +120,7 @@ def sample(x: jax.Array) -> jax.Array:
         flat = (np.arange(SAMPLES) * (5**0.5 - 1) / 2 % 1 * x.size).astype(int)
         entries = x.at[np.unravel_index(flat, x.shape)].get(mode="promise_in_bounds").astype(float)
     else:  # Most leaves are small vectors, and repeating one spares a TPU a slow gather.
-        entries = jnp.resize(x, SAMPLES).astype(float)
+        entries = jnp.resize(x, (SAMPLES,)).astype(float)
     if not (axes := _manual_axes(x)):
         return entries
     owners = np.arange(SAMPLES) * lax.axis_size(axes) // SAMPLES

@@ -44,7 +44,8 @@ def _has_real_kernel(layer: nnx.Module) -> bool:
 
 def _converted(model: Model, plan: Plan) -> Model:
     model = nnx.clone(model)
-    model = retype(model, {path: binary_class(type(layer)) for path, layer in modules(model).items() if path in plan})
+    classes: dict[str, type] = {path: type(layer) for path, layer in modules(model).items() if path in plan}
+    model = retype(model, {path: binary_class(cls) for path, cls in classes.items()})
     layers = modules(model)
     for path, options in plan.items():
         layers[path]._adopt(None, None, keep_dtype=True)
@@ -119,7 +120,8 @@ def binarize(
         return _calling_their_parent(model, [path for path in layers if type(layers[path]) is cls], sample, kwargs)
 
     def calls_parent(path: str) -> bool:
-        return is_plain(layers[path], nnx.LoRALinear) or path in traced(type(layers[path]))
+        cls: type = type(layers[path])
+        return is_plain(layers[path], nnx.LoRALinear) or path in traced(cls)
 
     choices = where, real_inputs, quantizers, kernel_quantizer, input_quantizer, pad_value
     binary = _converted(model, plan := choose(layers, BINARY_FORMS, calls_parent, *choices))

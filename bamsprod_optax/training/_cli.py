@@ -13,14 +13,14 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 
 from bamsprod_optax._checks import optional_import
 from bamsprod_optax._runs.folder import claim
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _cluster, _optimizers
+from bamsprod_optax.training import _cluster, _devices, _optimizers
 from bamsprod_optax.training._data.pictures import LONGEST_SIDE
 from bamsprod_optax.training._messages import warn
 from bamsprod_optax.training._options import LanguageOptions, Options, SupervisedOptions
@@ -77,6 +77,7 @@ def _add_training_flags(train: argparse.ArgumentParser) -> None:
     add("--rate-factor", type=_number(float, 1e-9), metavar="X", help="multiplies the rate that is found (default: 1)")
     add("--learning-rate", type=_number(float, 0), help="of the others (default: 0.01; for bop, its gamma, 0.001)")
     add("--seed", type=_number(int, 0, 2**31), default=0, help="default: 0")
+    add("--dry-run", action="store_true", help="time a few steps, say how long the run would take, and save nothing")
     add("--coordinator", metavar="HOST:PORT", help="process 0's address, if no cluster manager gives it")
     add("--processes", type=_number(int, 1), help="how many processes take part; 1 trains alone in a cluster")
     add("--process-id", type=_number(int, 0), help="this process's number, from 0")
@@ -124,21 +125,21 @@ def options_from(flags: dict[str, Any]) -> Options:
     return Options(**shared, supervised=SupervisedOptions(**supervised), language=LanguageOptions(**language))
 
 
-def _train(flags: dict[str, Any]) -> None:
+def _train(flags: dict[str, Any]) -> dict[str, Any]:
     options = options_from(flags)
     train = _task_module("train", options.recipe == "lm").train
     _cluster.join(options)
     with claim(options.folder) if jax.process_index() == 0 else contextlib.nullcontext():
-        train(options)
+        return train(options)
 
 
-def _use_run(name: str, flags: dict[str, Any]) -> None:
+def _use_run(name: str, flags: dict[str, Any]) -> dict[str, Any]:
     run = flags["run"]
     is_language = name == "generate" or ((run / "settings.json").is_file() and bool(Settings.read(run).language))
     command = getattr(_task_module("commands", is_language), name)
     taken = {name: flags.pop(name) for name in inspect.signature(command).parameters}
     _refuse_given(flags, is_language)
-    command(**taken)
+    return command(**taken)
 
 
 def _add_generation_flags(generate: argparse.ArgumentParser) -> None:
@@ -151,8 +152,8 @@ def _add_generation_flags(generate: argparse.ArgumentParser) -> None:
     add("--seed", type=_number(int, 0), default=0, help="default: 0")
 
 
-def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser("bamsprod", description=__doc__)
+def parser(kind: type[argparse.ArgumentParser] = argparse.ArgumentParser) -> argparse.ArgumentParser:
+    root = kind("bamsprod", description=__doc__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
     train = commands.add_parser("train", help="train a model; the same command resumes it")
@@ -200,6 +201,24 @@ def _explain(error: Exception) -> str | None:
         return f"Memory ran out ({cause}). Lower --batch-size, or choose a smaller model or less data."
     expected = OSError, ValueError, FloatingPointError, MemoryError, ModuleNotFoundError
     return str(error) if isinstance(error, expected) else None
+
+
+class _RaisingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def run(argv: list[str]) -> dict[str, Any]:
+    """`main` for a process that goes on afterwards. It returns the results, and raises."""
+    flags = vars(parser(_RaisingParser).parse_args(argv))
+    try:
+        return flags.pop("command")(flags)
+    except Exception as error:
+        if (message := _explain(error)) and message != str(error):
+            error.add_note(message)
+        raise
+    finally:
+        _devices.return_freed_memory()
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bamsprod_optax.training._data import memory
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
 
 
 def mesh_of_all() -> Mesh:
@@ -92,8 +92,18 @@ def check_memory(per_device: float, what: str, advice: str) -> None:
         raise MemoryError(f"{what} needs {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB is free. {advice}")
 
 
+def _tune_allocator(options: dict[int, int]) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in options.items():
+            ctypes.CDLL(None).mallopt(option, value)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """XLA allocates its scratch space at every step. Above 32 MB glibc maps it afresh, and each page then faults."""
-    if platform.libc_ver()[0] == "glibc":
-        for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**31 - 1), (_M_TOP_PAD, 2**26)):
-            ctypes.CDLL(None).mallopt(option, value)
+    _tune_allocator({_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: 2**31 - 1, _M_TOP_PAD: 2**26})
+
+
+def return_freed_memory() -> None:
+    """Undoes `keep_freed_memory`. The thresholds are those that glibc reaches by itself in a program like this."""
+    _tune_allocator({_M_MMAP_MAX: 2**16, _M_TRIM_THRESHOLD: 2**26, _M_TOP_PAD: 2**17, _M_MMAP_THRESHOLD: 2**25})

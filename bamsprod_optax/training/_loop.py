@@ -18,7 +18,7 @@ from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs import folder as run_folder
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _batches, _devices
+from bamsprod_optax.training import _batches, _devices, _estimate
 from bamsprod_optax.training._optimizers import make_optimizer
 
 REPORTS = 20  # times per run that it validates and logs
@@ -193,14 +193,41 @@ def _result(state: State, best: Best | None, step: int) -> tuple[Any, Any, int]:
     return (best.params, best.stats, int(best.step)) if best else (state.params, state.stats, step)
 
 
+def _optimizer_and_shapes(task: Task, settings: Settings) -> tuple[optax.GradientTransformation, State]:
+    tx = make_optimizer(settings, task.stacked)
+    tx = tx if task.is_large else optax.chain(tx, bo.track_flips())
+    shapes = state_shapes(task, tx, _devices.mesh_of_all())
+    _devices.check_memory(_devices.bytes_per_device(shapes), "The model, with its optimizer,", "Choose a smaller one.")
+    return tx, shapes
+
+
+def estimate(task: Task, settings: Settings, checkpoint: Checkpoint | None, final_scoring: float) -> float:
+    """The seconds that `fit` would take, and then as much scoring as `final_scoring` validations."""
+    (tx, shapes), first, state = _optimizer_and_shapes(task, settings), checkpoint.step if checkpoint else 0, None
+
+    def train(tick: _estimate.Tick) -> None:
+        nonlocal state
+        run, at_once, state, _ = _prepare(task, tx, shapes, settings, checkpoint)
+        _devices.keep_freed_memory()
+        for start in range(first, settings.steps, at_once):
+            state = jax.block_until_ready(run(state, range(start, start + at_once))[0])
+            tick(at_once)
+
+    def validate(tick: _estimate.Tick) -> None:
+        while state:
+            task.validate(*state[:2])
+            tick(1)
+
+    reports = min(REPORTS, settings.steps) * (1 - first / settings.steps)
+    seconds = _estimate.seconds_of(train, settings.steps - first, ticks=5)
+    return seconds + _estimate.seconds_of(validate, reports + final_scoring, ticks=1)
+
+
 def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | None) -> tuple[Any, Any, int]:
     """Trains up to `settings.steps`, from any `checkpoint`. Returns the variables to keep, and their step."""
     mesh, is_leader, first = _devices.mesh_of_all(), jax.process_index() == 0, checkpoint.step if checkpoint else 0
-    tx = make_optimizer(settings, task.stacked)
-    tx = tx if task.is_large else optax.chain(tx, bo.track_flips())
-    shapes = state_shapes(task, tx, mesh)
+    tx, shapes = _optimizer_and_shapes(task, settings)
     log = [record for record in run_folder.read_log(folder) if record["step"] <= first] if checkpoint else []
-    _devices.check_memory(_devices.bytes_per_device(shapes), "The model, with its optimizer,", "Choose a smaller one.")
     if first == settings.steps:
         return _result(*_start(task, tx, shapes, checkpoint), first)
     if is_leader:

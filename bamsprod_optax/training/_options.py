@@ -60,6 +60,7 @@ class Options:
     steps: int | None = None
     batch_size: int | None = None
     seed: int = 0
+    dry_run: bool = False
     coordinator: str | None = None
     processes: int | None = None
     process_id: int | None = None

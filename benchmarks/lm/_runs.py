@@ -6,6 +6,8 @@ import sys
 import time
 from pathlib import Path
 
+from bamsprod_optax.training._tasks.language.train import _print_score
+
 RUNS = Path(__file__).parents[2] / "runs" / "benchmarks"
 FLAGS = {"float": ["--float"], "ternary": ["--weights", "ternary"], "binary": ["--weights", "binary"]}
 
@@ -25,6 +27,13 @@ def arguments(name: str, *flags: object) -> list[str]:
 def scores(printed: str) -> dict[str, dict[str, float]]:
     lines = re.findall(r"^(.*): (\S+) bits per byte, perplexity (\S+)$", printed, re.MULTILINE)
     return {title: {"bits_per_byte": float(bits), "perplexity": float(perplexity)} for title, bits, perplexity in lines}
+
+
+def validation_scores(task: object, params: object, corpus: object) -> dict[str, float]:
+    found = _print_score("Validation", "validation", task, params, corpus.validation)
+    return {
+        name: round(found[f"validation_{name}"], digits) for name, digits in (("bits_per_byte", 4), ("perplexity", 2))
+    }
 
 
 def train(name: str, *flags: object) -> dict:

@@ -30,7 +30,7 @@ def distil() -> dict:
 
     def validate(options: object) -> None:  # The test text is not scored.
         task, params, corpus = train.fit(options)
-        found.update(_runs.scores(train._score_line("Validation", task, params, corpus.validation)))
+        found["Validation"] = _runs.validation_scores(task, params, corpus)
 
     with mock.patch.object(_loop, "make_optimizer", optimizer), mock.patch.object(train, "train", validate):
         main(_runs.arguments("smollm2-auto_bamsprod", "--pretrained", ORIGINAL))

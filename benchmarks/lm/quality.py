@@ -5,8 +5,6 @@ import json
 import math
 
 from bamsprod_optax.training import _cli
-from bamsprod_optax.training._tasks.language import text
-from bamsprod_optax.training._tasks.language.task import score_line
 from bamsprod_optax.training._tasks.language.train import fit
 from benchmarks._machine import RESULTS, describe
 from benchmarks._timing import record
@@ -43,10 +41,7 @@ def trial(weights: str, own_flags: list[str]) -> dict:
     parsed = vars(_cli.parser().parse_args(_runs.arguments(f"{weights}-{factor}", *flags)))
     del parsed["command"]
     (options := _cli.options_from(parsed)).folder.mkdir(parents=True, exist_ok=True)
-    task, params, corpus = fit(options)
-    tokens = text.encode(task.tokens.tokenizer, [corpus.validation])
-    line = score_line("Validation", task.score, params, tokens, len(corpus.validation.encode()))
-    return {"rate_factor": factor, **_runs.scores(line)["Validation"]}
+    return {"rate_factor": factor, **_runs.validation_scores(*fit(options))}
 
 
 def final(weights: str) -> dict:

@@ -49,11 +49,13 @@ def scorer(config: Config, mesh: Any, batch_size: int, start_tokens: tuple[int, 
     return score
 
 
-def score_line(title: str, score: Scorer, params: Any, tokens: np.ndarray, size: int) -> str:
-    """Says how well a model predicts a text of `size` bytes. Only bits per byte compare different tokenizers."""
+def print_score(title: str, score: Scorer, params: Any, tokens: np.ndarray, size: int, prefix: str) -> dict[str, float]:
+    """Prints and returns how well a model predicts a text of `size` bytes. Only bits per byte compare tokenizers."""
     nats = score(params, tokens)
-    bits = nats / math.log(2) / size
-    return f"{title}: {bits:.4f} bits per byte, perplexity {np.exp(nats / len(tokens)):.2f}"
+    bits, perplexity = nats / math.log(2) / size, float(np.exp(nats / len(tokens)))
+    if jax.process_index() == 0:
+        print(f"{title}: {bits:.4f} bits per byte, perplexity {perplexity:.2f}", flush=True)
+    return {f"{prefix}_bits_per_byte": bits, f"{prefix}_perplexity": perplexity}
 
 
 class Tokens(NamedTuple):

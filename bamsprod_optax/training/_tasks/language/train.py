@@ -1,24 +1,29 @@
 """`bamsprod train --recipe lm`."""
 
 import dataclasses
+import functools
+import tempfile
+import time
 import zlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from tokenizers import Tokenizer
 
 from bamsprod_optax._runs import checkpoints
+from bamsprod_optax._runs import folder as run_folder
+from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.lm import Config, _gguf_tokenizer, _sources, _weights
 from bamsprod_optax.lm._llama import abstract_model
-from bamsprod_optax.training import _devices, _loop
+from bamsprod_optax.training import _devices, _estimate, _loop
 from bamsprod_optax.training._options import Options
 from bamsprod_optax.training._tasks.language import text
 from bamsprod_optax.training._tasks.language.conversion import stages
 from bamsprod_optax.training._tasks.language.sequences import SAMPLE_PERIOD, Sequences
-from bamsprod_optax.training._tasks.language.task import LanguageTask, Teacher, Tokens, score_line
+from bamsprod_optax.training._tasks.language.task import LanguageTask, Teacher, Tokens, print_score
 
 STEPS, DISTILLATION_STEPS, BATCH_SIZE = 1000, 50, 8
 _VALIDATION_TOKENS = 2048  # that each line of the log scores
@@ -88,9 +93,9 @@ def _say(*lines: str) -> None:
         print(*lines, sep="\n", flush=True)
 
 
-def _saved_parts(options: Options, settings: Settings) -> stages.SavedParts:
+def _saved_parts(folder: Path, settings: Settings) -> stages.SavedParts:
     identity = settings.data_checksum, settings.teacher_checksum, settings.seed, settings.language
-    return stages.SavedParts(options.folder, identity)
+    return stages.SavedParts(folder, identity)
 
 
 def _sample_tokens(settings: Settings, window: int) -> int:
@@ -99,7 +104,13 @@ def _sample_tokens(settings: Settings, window: int) -> int:
     return int(np.clip(read // _SAMPLE_READINGS, 1, _MOST_SAMPLE_TOKENS))
 
 
-def _convert(config: Config, teacher: Teacher, sequences: Sequences, saved: stages.SavedParts) -> Any:
+def _convert(
+    config: Config,
+    teacher: Teacher,
+    sequences: Sequences,
+    saved: stages.SavedParts,
+    tick: _estimate.Tick = _estimate.untimed,
+) -> Any:
     """The quantized model that distillation starts from."""
     # Longer runs have more samples. Leaving those out lets a run be made longer while this stage is under way.
     calibration = dataclasses.replace(sequences, samples=sequences.samples[: stages.sample_rows(sequences.window)])
@@ -108,16 +119,30 @@ def _convert(config: Config, teacher: Teacher, sequences: Sequences, saved: stag
         return calibration.batch(calibration.examples, calibration.positions(index, size))[:, :-1]
 
     config = dataclasses.replace(config, context=sequences.window)
-    return stages.quantize(config, _weights.dequantized(*teacher), batch_of, saved)
+    return stages.quantize(config, _weights.dequantized(*teacher), batch_of, saved, tick)
 
 
-def _score_line(title: str, task: LanguageTask, params: Any, passage: str, config: Config | None = None) -> str:
-    score = task.scorer(config) if config else task.score
-    return score_line(title, score, params, text.encode(task.tokens.tokenizer, [passage]), len(passage.encode()))
+def _print_score(
+    title: str, prefix: str, task: LanguageTask, params: Any, passage: str, config: Config | None = None
+) -> dict[str, float]:
+    score, tokens = task.scorer(config) if config else task.score, text.encode(task.tokens.tokenizer, [passage])
+    return print_score(title, score, params, tokens, len(passage.encode()), prefix)
 
 
-def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus]:
-    """Trains or resumes a run. Returns the task, the trained parameters and the text."""
+class _Run(NamedTuple):
+    """What a run starts or resumes from."""
+
+    settings: Settings
+    config: Config
+    checkpoint: Checkpoint | None
+    corpus: text.Corpus
+    tokens: Tokens
+    source: _sources.Source | None
+    teacher: Teacher | None
+    converts: bool  # whether the teacher is rounded block by block
+
+
+def _open(options: Options) -> _Run:
     checkpoint, corpus = checkpoints.latest(options.folder), text.read(path := Path(options.data).expanduser())
     resumed = _sources.from_checkpoint(checkpoint) if checkpoint and checkpoint.settings.language else None
     source = _source(options, resumed, corpus)
@@ -148,17 +173,23 @@ def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus]:
     )
     config = config if source else dataclasses.replace(config, vocab_size=tokenizer.get_vocab_size())
     training, validation = text.encode_file(tokenizer, corpus, length), text.encode(tokenizer, [corpus.validation])
-    sequences, saved = (
-        Sequences(training, window, settings.seed, text.start_tokens(tokenizer)),
-        _saved_parts(options, settings),
-    )
+    sequences = Sequences(training, window, settings.seed, text.start_tokens(tokenizer))
     passes = settings.steps * settings.batch_size * window / len(training)
     _say(f"{_count(config):,} parameters, {config.weights}; {len(training):,} training tokens, read {passes:.2g} times")
     _devices.keep_freed_memory()
+    tokens = Tokens(tokenizer, sequences, validation[:_VALIDATION_TOKENS])
+    return _Run(settings, config, checkpoint, corpus, tokens, source, teacher, converts)
+
+
+def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus]:
+    """Trains or resumes a run. Returns the task, the trained parameters and the text."""
+    settings, config, checkpoint, corpus, tokens, source, teacher, converts = _open(options)
+    sequences, saved = tokens.training, _saved_parts(options.folder, settings)
     if teacher and converts and (not checkpoint or checkpoint.step < settings.steps):
         if not checkpoint and jax.process_index() == 0:
             settings.write(options.folder)
-        samples = stages.sample(*teacher, tokenizer, _sample_tokens(settings, window), settings.seed, saved)
+        count = _sample_tokens(settings, sequences.window)
+        samples = stages.sample(*teacher, tokens.tokenizer, count, settings.seed, saved)
         sequences = dataclasses.replace(sequences, samples=samples)
     params = None
     if source and not checkpoint:
@@ -167,14 +198,34 @@ def fit(options: Options) -> tuple[LanguageTask, Any, text.Corpus]:
         )
     if converts:  # The blocks were fitted to the first sequences, so those have little left to teach.
         sequences = sequences.reordered()
-    tokens = Tokens(tokenizer, sequences, validation[:_VALIDATION_TOKENS])
+    tokens = tokens._replace(training=sequences)
     task = LanguageTask(config, _devices.mesh_of_all(), tokens, settings.batch_size, settings.seed, params, teacher)
-    del params, teacher, source, earlier  # The devices now hold their arrays.
+    del params, teacher, source  # The devices now hold their arrays.
     if converts and not checkpoint:
-        _say(_score_line("Validation, before distillation", task, task.first_params, corpus.validation))
+        _print_score("Validation, before distillation", "validation", task, task.first_params, corpus.validation)
     trained = _loop.fit(task, settings, options.folder, checkpoint)[0]
     saved.remove()
     return task, trained, corpus
+
+
+def _estimate_seconds(options: Options) -> float:
+    """How long `train` would take. Fresh weights stand in for the converted ones."""
+    start = time.perf_counter()
+    settings, config, checkpoint, corpus, tokens, _, teacher, converts = _open(options)
+    seconds, window = time.perf_counter() - start, tokens.training.window
+    if teacher and converts and not checkpoint:
+        if jax.process_count() > 1:
+            raise ValueError("One process converts the model alone. Time that with `--dry-run --processes 1`.")
+        with tempfile.TemporaryDirectory() as folder:
+            saved, count = _saved_parts(Path(folder), settings), _sample_tokens(settings, window)
+            sample = functools.partial(stages.sample, *teacher, tokens.tokenizer, count, settings.seed, saved)
+            seconds += _estimate.seconds_of(sample, stages.sample_parts(count, window) * window, ticks=5)
+            convert = functools.partial(_convert, config, teacher, tokens.training, saved)
+            seconds += _estimate.seconds_of(convert, config.num_layers, ticks=1)
+    task = LanguageTask(config, _devices.mesh_of_all(), tokens, settings.batch_size, settings.seed, None, teacher)
+    passages = 2 + bool(teacher) + converts  # that are scored whole, each about as long as the validation text
+    scored = passages * len(text.encode(tokens.tokenizer, [corpus.validation])) / len(tokens.validation)
+    return seconds + _loop.estimate(task, settings, checkpoint, scored)
 
 
 def _count(config: Config) -> int:
@@ -182,9 +233,13 @@ def _count(config: Config) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(abstract_model(_weights.float_config(config))[1]))
 
 
-def train(options: Options) -> None:
+def train(options: Options) -> dict[str, Any]:
+    if options.dry_run:
+        return _estimate.report(_estimate_seconds(options))
     task, params, corpus = fit(options)
-    lines = [_score_line("Validation", task, params, corpus.validation)]
-    if task.teachers_config:
-        lines.append(_score_line("Test, the original", task, task.teacher, corpus.test, task.teachers_config))
-    _say(f"Run saved in {options.folder}", *lines, _score_line("Test", task, params, corpus.test))
+    _say(f"Run saved in {options.folder}")
+    scores = _print_score("Validation", "validation", task, params, corpus.validation)
+    if config := task.teachers_config:
+        scores |= _print_score("Test, the original", "original", task, task.teacher, corpus.test, config)
+    scores |= _print_score("Test", "test", task, params, corpus.test)
+    return {"folder": options.folder, "log": run_folder.read_log(options.folder)} | scores

@@ -73,5 +73,7 @@ class Classification:
         plot.confusion(labels, self.predictions(logits), self.classes.names, path)
         print(f"Confusion matrix drawn in {path}")
 
-    def print_score(self, logits: np.ndarray, labels: np.ndarray) -> None:
-        print(f"Test accuracy: {np.mean(self.predictions(logits) == labels):.2%}")
+    def print_score(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Prints the test score, and returns it."""
+        print(f"Test accuracy: {(accuracy := np.mean(self.predictions(logits) == labels)):.2%}")
+        return {"test_accuracy": float(accuracy)}

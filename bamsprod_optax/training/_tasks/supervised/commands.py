@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def evaluate(
     decimal: str | None,
     frozen: Path | None,
     plot_file: Path | None,
-) -> None:
+) -> dict[str, Any]:
     if frozen and run.is_file():
         raise ValueError("--frozen compares a file with its run. Name the run's folder, or leave --frozen out.")
     network, description, _ = opened = trained.load(run, model, data)
@@ -94,7 +95,7 @@ def evaluate(
         task.draw(outputs, labels, path)
     except OSError as error:  # The score is still worth printing.
         warn(f"nothing was drawn ({error}). Name another file with --plot.")
-    task.print_score(outputs, labels)
+    return task.print_score(outputs, labels)
 
 
 def _read_file(path: Path, description: Description, options: ReadOptions) -> tuple[list[str], np.ndarray]:
@@ -131,16 +132,19 @@ def _batches(
                 yield _read_file(Path(batch[0]), description, options)
 
 
-def predict(run: Path, inputs: list[Path], data: str | None, model: str | None, decimal: str | None) -> None:
+def predict(run: Path, inputs: list[Path], data: str | None, model: str | None, decimal: str | None) -> dict[str, Any]:
     if missing := [path for path in inputs if not path.exists()]:
         raise FileNotFoundError(f"There is no {listed(missing)}. Name pictures, folders, or .csv, .npy or .npz files.")
     network, description, _ = trained.load(run, model, data)
+    rows = []
     for names, batch in _batches(inputs, description, description.read_options._replace(decimal=decimal)):
         for name, cells in zip(names, description.task.cells(outputs_of(network, batch)), strict=True):
             print(*map(printable, (name, *cells)), sep="\t")
+            rows.append((name, *cells[:-1], float(str(cells[-1]))))
+    return {"predictions": rows}
 
 
-def export(run: Path, file: Path, data: str | None, model: str | None, no_check: bool) -> None:
+def export(run: Path, file: Path, data: str | None, model: str | None, no_check: bool) -> dict[str, Any]:
     if run.is_file():
         raise ValueError(f"{run} is a file. Name the run's folder first, and then the file to write.")
     network, description, _ = trained.load(run, model, data)
@@ -152,3 +156,4 @@ def export(run: Path, file: Path, data: str | None, model: str | None, no_check:
     header = f" and {file.with_suffix('.h')}" if file.suffix.lower() == ".c" else ""
     checked = "" if no_check else f", and checked it on {len(sample)} synthetic inputs"
     print(f"Wrote {file} ({file.stat().st_size:,} bytes){header}{checked}.")
+    return {"file": file}

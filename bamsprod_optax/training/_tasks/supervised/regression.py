@@ -66,7 +66,10 @@ class Regression:
         plot.predicted_against_true(labels, outputs[:, 0], path)
         print(f"Predictions drawn in {path}")
 
-    def print_score(self, outputs: np.ndarray, labels: np.ndarray) -> None:
+    def print_score(self, outputs: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """Prints the test scores, and returns them. R² is NaN if the labels are all equal."""
         for title, values in (("Predicting the training mean", self.mean), ("Test", outputs[:, 0])):
-            rmse, deviation = _rmse(values, labels), labels.std(dtype=float)
-            print(f"{title}: RMSE {rmse:.5g}, R² {f'{1 - (rmse / deviation) ** 2:.4f}' if deviation else 'undefined'}")
+            rmse, deviation = _rmse(values, labels), float(labels.std(dtype=float))
+            r2 = 1 - (rmse / deviation) ** 2 if deviation else np.nan
+            print(f"{title}: RMSE {rmse:.5g}, R² {f'{r2:.4f}' if deviation else 'undefined'}")
+        return {"test_rmse": rmse, "test_r2": r2}

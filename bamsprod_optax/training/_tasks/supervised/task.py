@@ -53,7 +53,7 @@ class SupervisedTask:
     ):
         self._build, self._description, self._settings, self._data = build, description, settings, data
         self._rows, held = training_and_validation_rows(len(data.train.labels))
-        self.examples, self._validation = data.train, take_rows(data.train, held)
+        self.examples, self.validation = data.train, take_rows(data.train, held)
         self._is_extended = _needs_synthetic_rows(description, settings, len(self._rows))
         if self._is_extended:
             from bamsprod_optax.training._tasks.supervised import synthetic  # scikit-learn takes a second to import.
@@ -107,8 +107,8 @@ class SupervisedTask:
         return _devices.place(nnx.state(model, nnx.Not(nnx.Param)), _devices.mesh_of_all())
 
     def validate(self, params: Any, stats: Any) -> dict[str, float]:
-        outputs = outputs_of(self.model(params, stats), self._validation.inputs, _devices.mesh_of_all())
-        return self._description.task.validation_scores(outputs, self._validation.labels)
+        outputs = outputs_of(self.model(params, stats), self.validation.inputs, _devices.mesh_of_all())
+        return self._description.task.validation_scores(outputs, self.validation.labels)
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:
         return trained.texts(self.model(params, stats), self._description)

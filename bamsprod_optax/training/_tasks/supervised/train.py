@@ -16,7 +16,7 @@ from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs import folder as run_folder
 from bamsprod_optax._runs.checkpoints import Checkpoint
 from bamsprod_optax._runs.settings import Settings
-from bamsprod_optax.training import _devices, _loop
+from bamsprod_optax.training import _devices, _estimate, _loop
 from bamsprod_optax.training._data import load, table
 from bamsprod_optax.training._data.coding import Coding
 from bamsprod_optax.training._data.examples import ReadOptions
@@ -145,7 +145,7 @@ def _print_data(source: str, data: load.Dataset, description: Description) -> No
         print_table([("column", "values", "missing"), *zip(description.columns, kinds, missing, strict=True)])
 
 
-def train(options: Options) -> None:
+def train(options: Options) -> dict[str, Any]:
     folder, flag, is_leader = options.folder, options.supervised.model, jax.process_index() == 0
     checkpoint, source = checkpoints.latest(folder), None
     if checkpoint and checkpoint.settings.language:
@@ -177,15 +177,18 @@ def train(options: Options) -> None:
         description.check_inputs(data.test.inputs, "the test split")
         if settings.augment:
             print(f"Augmenting with {', '.join(settings.augment)}")
+    if options.dry_run:  # Measuring the batch statistics takes about as long as a validation.
+        final_scoring = 1 + len(data.test.labels) / len(task.validation.labels)
+        return _estimate.report(_loop.estimate(task, settings, checkpoint, final_scoring))
     *variables, step = _loop.fit(task, settings, folder, checkpoint)
     model = task.model(*variables)
     if checkpoint and not resumed and checkpoint.step == step:
         trained.reestimate_statistics(model, data)  # A run from before version 3 did not store them.
     outputs = outputs_of(model, data.test.inputs, _devices.mesh_of_all())
     if not is_leader:
-        return
+        return {"folder": folder}
     if records := run_folder.read_log(folder):
         plot.training(records, folder / run_folder.PLOT)
     print(bnn.summary(model, description.sample(1)))
     print(f"Run saved in {folder}" + f", with the model of step {step}, which validated best" * task.keeps_best)
-    description.task.print_score(outputs, data.test.labels)
+    return {"folder": folder, "log": records} | description.task.print_score(outputs, data.test.labels)

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from bamsprod_optax import _saving
 from bamsprod_optax.lm import Config, _gguf_blocks, _weights
 from bamsprod_optax.lm._llama import abstract_model
+from bamsprod_optax.training._estimate import Tick, untimed
 from bamsprod_optax.training._tasks.language import text
 from bamsprod_optax.training._tasks.language.conversion import blocks, samples
 
@@ -69,10 +70,17 @@ def sample_rows(length: int) -> int:
     return max(SAMPLE_TOKENS // length, 1)
 
 
-def sample(config: Config, params: Any, tokenizer: Tokenizer, tokens: int, seed: int, saved: SavedParts) -> np.ndarray:
+def sample_parts(tokens: int, length: int) -> int:
+    """How many times it does so, to write at least so many tokens."""
+    return -(-tokens // (sample_rows(length) * length))
+
+
+def sample(
+    config: Config, params: Any, tokenizer: Tokenizer, tokens: int, seed: int, saved: SavedParts, tick: Tick = untimed
+) -> np.ndarray:
     """At least so many tokens of a model's own text, in rows of its context and one more. Random tokens begin them."""
     rows, length = sample_rows(config.context), config.context
-    graph, parts, results = abstract_model(config)[0], -(-tokens // (rows * length)), []
+    graph, parts, results = abstract_model(config)[0], sample_parts(tokens, length), []
     shape = jax.ShapeDtypeStruct((rows, length + 1), np.int32)
     params = None if all(saved.has(f"samples-{part}") for part in range(parts)) else jax.device_put(params)
     with _progress("Sampling the original", parts * length, "step") as progress:
@@ -81,7 +89,7 @@ def sample(config: Config, params: Any, tokenizer: Tokenizer, tokens: int, seed:
             first = np.random.RandomState([seed, part]).choice(sorted(tokenizer.get_vocab().values()), rows)
             prompts = np.array([[*text.start_tokens(tokenizer), token] for token in first], np.int32)
             key = jax.random.fold_in(jax.random.key(seed), part)
-            return samples.continue_prompts(graph, params, prompts, length, key, progress.update)
+            return samples.continue_prompts(graph, params, prompts, length, key, lambda: (progress.update(), tick(1)))
 
         for part in range(parts):
             results.append(saved.get(f"samples-{part}", shape, lambda part=part: draw(part)))  # type: ignore[misc]
@@ -89,7 +97,9 @@ def sample(config: Config, params: Any, tokenizer: Tokenizer, tokens: int, seed:
     return np.concatenate(results)
 
 
-def quantize(config: Config, original: Any, batch_of: Callable[[int, int], np.ndarray], saved: SavedParts) -> Any:
+def quantize(
+    config: Config, original: Any, batch_of: Callable[[int, int], np.ndarray], saved: SavedParts, tick: Tick = untimed
+) -> Any:
     """Turns a float model's parameters into those of `config`, block by block.
 
     `batch_of(index, sequences)` gives the tokens of a calibration batch. The embeddings and the head are rounded to the
@@ -122,4 +132,5 @@ def quantize(config: Config, original: Any, batch_of: Callable[[int, int], np.nd
             if computes:
                 stream, teachers = blocks.advance(config, results[-1], stream), targets
             progress.update()
+            tick(1)
     return _weights.params_from_dict(config, arrays | {"blocks": jax.tree.map(lambda *x: np.stack(x), *results)})
