@@ -18,6 +18,7 @@ from sklearn.datasets import load_digits
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
+from bamsprod_optax import training
 from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs.folder import read_log
 from bamsprod_optax._runs.settings import Settings
@@ -171,11 +172,18 @@ def test_what_does_not_fit_in_memory_is_refused_before_it_runs(tmp_path, monkeyp
 @pytest.mark.slow
 def test_training_reuses_freed_memory(tmp_path):
     run_tiny("train", "--out", shutil.copytree(FIXTURES / "v4" / "run", tmp_path / "run"))
-    resource, faults = pytest.importorskip("resource"), []
-    for _ in range(3):
-        faults.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt)
+    resource = pytest.importorskip("resource")
+
+    def faults():
         bytearray(10**8)
-    assert faults[2] - faults[1] < 20
+        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+        bytearray(10**8)
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+
+    assert faults() < 20
+    with pytest.raises(FileNotFoundError):  # The function leaves a notebook's allocator as it is by default.
+        training.run("train", data="absent.csv")
+    assert faults() > 20
 
 
 @pytest.mark.slow

@@ -37,6 +37,9 @@ def test_a_run_resumes_in_every_stage_and_exports_what_the_original_had(tmp_path
     lm.export(build(config), tokenizer := tokenizer_with(), "base")
     edit(tmp_path / "base", "generation_config", eos_token_id=[0, 295])
     flags = "--pretrained", "base", "--context", 16, "--steps", 20
+    with mock.patch.object(blocks, "fit_block", wraps=blocks.fit_block) as fit_block:
+        train("whole", *flags, "--dry-run")
+    assert "would take about" in capsys.readouterr().out and fit_block.called and not (tmp_path / "whole").exists()
     train("whole", *flags)
     printed = capsys.readouterr()
     assert list(scores(printed.out)) == ["Validation, before distillation", "Validation", "Test, the original", "Test"]

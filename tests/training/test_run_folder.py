@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -47,6 +48,17 @@ def test_a_run_keeps_what_the_user_adds_to_it(folder, capsys):
     assert all(path.read_text() == '{"mine": 1}' for path in mine)
     assert len(contents(folder / "checkpoints" / "10")) == 3
     assert (folder / "confusion.png").stat().st_size < 100 and "--plot" in capsys.readouterr().err
+
+
+def test_a_replaced_checkpoint_takes_no_room_in_a_trash_and_stays_whole_in_a_backup(folder, tmp_path, monkeypatch):
+    """Google Drive moves a deleted file to its trash."""
+    checkpoint, trashed = checkpoints.latest(folder), []
+    paths = [checkpoint.path / name for name in checkpoint.files]
+    (backup := tmp_path / "backup").hardlink_to(linked := checkpoint.path / "settings.json")
+    before = backup.read_bytes()
+    monkeypatch.setattr(Path, "unlink", lambda path, missing_ok: trashed.append((path, path.stat().st_size)))
+    checkpoints.remove(checkpoint)
+    assert dict(trashed) == dict.fromkeys(paths, 0) | {linked: len(before)} and backup.read_bytes() == before
 
 
 def test_a_changed_byte_in_any_file_of_a_checkpoint_is_named(folder):

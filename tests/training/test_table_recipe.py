@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from sklearn import linear_model
 
+from bamsprod_optax import training
 from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.training._data.examples import CellTypes, Split
 from bamsprod_optax.training._data.load import load_data
@@ -26,9 +27,11 @@ def fewer_synthetic_rows(monkeypatch):
 def predicted(capsys, **columns):
     write_table("new.csv", **columns)
     capsys.readouterr()
-    run("predict", "run", "new.csv")
+    returned = training.run("predict", "run", "new.csv")["predictions"]
     printed = capsys.readouterr()
-    return np.array([line.split("\t")[1:] for line in printed.out.splitlines()]), printed.err
+    rows = [line.split("\t") for line in printed.out.splitlines()]
+    assert returned == [(*row[:-1], float(row[-1])) for row in rows]
+    return np.array(rows)[:, 1:], printed.err
 
 
 def test_an_alarm_in_the_last_hundredth_and_a_column_that_goes_missing(capsys):

@@ -1,5 +1,6 @@
 """Builds the model that a description names, from a recipe or the user's code, and runs it on many inputs."""
 
+import contextlib
 import functools
 import math
 import pkgutil
@@ -36,9 +37,11 @@ class Predictor(nnx.Module):
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         preprocessing, task = self.description.preprocessing, self.description.task
-        outputs = self.body(preprocessing(inputs))  # type: ignore[operator]
-        if isinstance(preprocessing, Coding) and preprocessing.shortcut:
-            outputs += self.shortcut(preprocessing.standardized(inputs))
+        # A table's model is tiny, and the 8 bits that a TPU would keep of each number would show in its outputs.
+        with jax.default_matmul_precision("highest") if inputs.ndim == 2 else contextlib.nullcontext():
+            outputs = self.body(preprocessing(inputs))  # type: ignore[operator]
+            if isinstance(preprocessing, Coding) and preprocessing.shortcut:
+                outputs += self.shortcut(preprocessing.standardized(inputs))
         return outputs * task.deviation + task.mean if isinstance(task, Regression) else outputs
 
 

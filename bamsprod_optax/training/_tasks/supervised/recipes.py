@@ -150,7 +150,8 @@ def conv1d(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
 def with_real_head(build: Callable[..., nnx.Module], shape: Shape, outputs: int, rngs: nnx.Rngs) -> nnx.Module:
     """A recipe for regression. One row of 1-bit weights gives only a few values, so a real layer mixes many rows."""
     features = 64
-    return nnx.Sequential(build(shape, features, rngs), nnx.Linear(features, outputs, rngs=rngs))  # type: ignore[arg-type]
+    body = build(shape, features, rngs)
+    return nnx.Sequential(body, nnx.Linear(features, outputs, precision="highest", rngs=rngs))  # type: ignore[arg-type]
 
 
 class Recipe(NamedTuple):
