@@ -228,6 +228,20 @@ def _speed_h100(cases: dict) -> dict[str, Table]:
     return {f"h100-{name}": table for name, table in _speed(cases).items() if name != "compile"}
 
 
+def stages(path: Path) -> str:
+    """What `benchmarks.accelerator` found."""
+    if not path.exists():
+        return "It has not run on an H100 yet."
+    run, outcomes = json.loads(path.read_text()), {0: "passed", None: "out of time"}
+    rows = [
+        [name, outcomes.get(case["status"], "**failed**"), case["result"], str(case["seconds"])]
+        for name, case in run["cases"].items()
+    ]
+    return f"At commit `{run['commit']}`, on {run['machine']}:\n\n" + markdown(
+        [["Stage", "Outcome", "Result", "Seconds"], *rows]
+    )
+
+
 def _ablations(cases: dict) -> dict[str, Table]:
     def row(change: str, name: str, is_first: bool) -> list[str]:
         default, changed = (np.array(cases[f"{each}: {name}"]["values"]) for each in (ablations.DEFAULT, change))
@@ -277,7 +291,8 @@ def blocks() -> dict[str, str]:
         machines |= own or {name: [results["machine"]]}
     found["machines"] = [["Results", "Measured on"], *([name, line] for name in machines for line in machines[name])]
     timings = re.findall(r"^\|.*", (RESULTS / "check_h100.txt").read_text(), re.MULTILINE)
-    return {name: markdown(table) for name, table in found.items()} | {"h100-check": "\n".join(timings)}
+    texts = {"h100-check": "\n".join(timings), "h100-stages": stages(RESULTS / "stages_h100.json")}
+    return {name: markdown(table) for name, table in found.items()} | texts
 
 
 def filled(text: str, blocks: dict[str, str]) -> str:

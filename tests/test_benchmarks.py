@@ -1,9 +1,10 @@
+import time
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from benchmarks import report
+from benchmarks import accelerator, report
 from benchmarks.cifar import compare
 from benchmarks.cifar.report import first_reached
 from benchmarks.study import analysis, run
@@ -73,3 +74,26 @@ def test_the_cifar_comparison_scores_the_best_trial_and_resumes(tmp_path):
     records = run.read(tmp_path / "cifar.jsonl")
     assert calls.call_count == len(records) <= compare.TRIALS + compare.SEEDS
     assert [(record["seed"], record["rate"]) for record in records[-3:]] == [(1, 0.025), (2, 0.025), (3, 0.025)]
+
+
+def test_the_accelerators_stages_are_saved_as_they_end_and_resume(tmp_path):
+    path, header = tmp_path / "stages.json", {"machine": "a card", "commit": "abc"}
+    first = mock.Mock(return_value={"status": 0, "result": "fine"})
+    second = mock.Mock(side_effect=[KeyboardInterrupt, *[{"status": 1, "result": "2 failed"}] * 2])
+    with pytest.raises(KeyboardInterrupt):
+        accelerator.run_stages(path, header, {"first": first, "second": second})
+    accelerator.run_stages(path, header, {"first": first, "second": second})
+    assert first.call_count == 1 and "| second | **failed** | 2 failed | 0 |" in report.stages(path)
+    accelerator.run_stages(path, header | {"commit": "def"}, {"first": first, "second": second})
+    assert first.call_count == 2
+
+
+@pytest.mark.slow
+def test_the_accelerators_tests_stop_at_the_deadline_and_go_on_from_there(tmp_path):
+    assert all((accelerator.ROOT / name).exists() for name in accelerator.TESTS)
+    assert accelerator.runner(time.monotonic(), tmp_path / "log")("-c", "import time; time.sleep(600)")[0] is None
+    (tmp_path / "test_a.py").write_text("def test_old(): assert 0\ndef test_good(): pass\ndef test_bad(): assert 0")
+    (outcomes := tmp_path / "outcomes").write_text("test_a.py::test_old\tpassed\n")
+    run = accelerator.runner(time.monotonic() + 300, tmp_path / "log")
+    found = accelerator.tests(run, outcomes, 1, [tmp_path, "--rootdir", tmp_path])
+    assert found == {"status": 1, "result": "2 passed, 1 failed", "failed": ["test_a.py::test_bad"]}

@@ -16,7 +16,6 @@ def run(*flags):
         runpy.run_module("bamsprod_optax.check", run_name="__main__")
 
 
-@pytest.mark.slow  # On the older releases, the notebooks run it.
 def test_this_device_passes(capsys):
     run()
     first, _, *rows, last = capsys.readouterr().out.splitlines()
