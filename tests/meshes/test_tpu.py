@@ -42,6 +42,7 @@ def test_a_few_real_rows_export_although_only_the_latent_product_rounds(backend,
 
 def test_a_tables_model_and_a_regressions_head_keep_float32():
     def products(model, x):
+        model.eval()
         return re.findall(r"stablehlo.dot_general.*", lowered(lambda x: model(x), x))
 
     model, description, _ = trained.load(FIXTURES / "v12" / "run")

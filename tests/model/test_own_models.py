@@ -132,9 +132,9 @@ class LinenLoRA(nn.Dense):
 
 @strict
 def test_nnx_subclasses_keep_their_own_code():
-    rngs = nnx.Rngs(0)
-    lora = nnx.LoRALinear(8, 8, lora_rank=2, b_initializer=nnx.initializers.ones, rngs=rngs)
-    model = bnn.binarize(nnx.Sequential(lora, last := Doubled(8, 3, rngs=rngs)))
+    options = dict(kernel_init=jax.random.normal, rngs=nnx.Rngs(0))  # Flax 0.11 pickles a layer's initializer.
+    lora = nnx.LoRALinear(8, 8, lora_rank=2, b_initializer=nnx.initializers.ones, **options)
+    model = bnn.binarize(nnx.Sequential(lora, last := Doubled(8, 3, **options)))
     hidden = signs(X) @ signs(lora.kernel[...]) + X @ np.asarray(lora.lora.lora_a) @ np.ones((2, 8))
     forms = model, bnn.freeze(model, X), pickle.loads(pickle.dumps(model))
     assert_equal([form(X) for form in forms], [2 * signs(hidden) @ signs(last.kernel[...])] * 3)

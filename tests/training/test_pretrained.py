@@ -81,7 +81,7 @@ def test_a_run_resumes_in_every_stage_and_exports_what_the_original_had(tmp_path
 def test_distillation_does_not_begin_with_the_text_that_the_blocks_were_fitted_to():
     fitted = []
 
-    def quantize(config, original, batch_of, saved):
+    def quantize(config, original, batch_of, *_):
         fitted.extend(map(tuple, batch_of(0, 32)))
 
     def distil(config, mesh, tokens, *_):

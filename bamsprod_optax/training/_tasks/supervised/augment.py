@@ -36,8 +36,8 @@ def crop(key: jax.Array, images: jax.Array) -> jax.Array:
     shape = images.shape[1:]
     margins = [max(round(size / 8), 1) for size in shape[:2]]
     corners = jax.random.randint(key, (len(images), 2), 0, 2 * jnp.array([margins]) + 1)
-    for axis, margin in enumerate(margins):
-        images = _take_lines(images, axis, corners[:, axis, None] + jnp.arange(shape[axis])[None] - margin)
+    for axis, starts in enumerate(jnp.split(corners, 2, 1)):
+        images = _take_lines(images, axis, starts + jnp.arange(shape[axis])[None] - margins[axis])
     return images
 
 
