@@ -87,7 +87,8 @@ def wrong_rows(
         runs += [joined(outputs, len(suspects)) for outputs in itertools.islice(more, count)]
         stack = np.stack(runs)
         with np.errstate(invalid="ignore"):
-            tolerance = np.maximum(usual, np.minimum(2 * np.nan_to_num(np.ptp(stack, 0), posinf=0), most))
+            spread = np.nan_to_num(np.ptp(stack, 0), posinf=0)
+            tolerance = np.maximum(usual, np.minimum(2 * spread, most))
         # One tie gives two outcomes, and each side must have one of them. More ties give too many to list.
         is_tie = _agree(stack, first, tolerance).any(0) & _agree(stack, second, tolerance).any(0)
         unexplained = ~(_agree(first, second, tolerance) | is_tie)

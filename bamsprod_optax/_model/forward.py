@@ -106,20 +106,15 @@ def forward(
             raise ValueError(f"The mask is {geometry.mask.shape}, but must have the kernel's shape, {kernel.shape}.")
         levels = (packed.values_of(levels, kernel.dtype) if isinstance(levels, PackedArray) else levels) * geometry.mask
     operand = placeholder if isinstance(levels, PackedArray) else levels.astype(kernel.dtype) if declared else levels
-    dtypes = {x.dtype}
     if inputs is None or input_levels:
-        x, promoted, _ = promote(x, operand, None)
-        dtypes.add(x.dtype)
+        *promoted, _ = promote(x, operand, None)
     else:
-        x, promoted = (array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand))
-        options |= dict(preferred_element_type=x.dtype)
+        promoted = [array.astype(jnp.promote_types(x.dtype, jnp.float32)) for array in (x, operand)]
+        options |= dict(preferred_element_type=promoted[0].dtype)
+    dtype = promoted[1].dtype
     # A scale that follows the product shrinks the gradient before the product gets it, to below float16's range.
-    is_scaled = rescale is not None or (scale is not None and scale.dtype.itemsize >= 4)
-    multiplier, operand_dtype = multiply, promoted.dtype
-    if is_scaled and np.dtype(np.float16) in dtypes:
-        multiplier, x, operand = multiply_with_wide_gradient, widen(unrounded), widen(operand)
-    else:
-        operand = promoted
+    is_widened = (rescale is not None or scale is not None) and np.dtype(np.float16) in (x.dtype, dtype)
+    x, operand = (widen(unrounded), widen(operand)) if is_widened else promoted
 
     products = []
 
@@ -127,15 +122,19 @@ def forward(
         products.append(product := Product(operation, tuple(options.items()), input_levels, grouped))
         if input_levels in _BIT_LABELS and not product.is_custom:
             x = checkpoint_name(x, _BIT_LABELS[input_levels])
-        return multiplier(product, x, levels if isinstance(levels, PackedArray) else operand, operand_dtype)
+        multiplier = multiply_with_wide_gradient if is_widened else multiply
+        return multiplier(product, x, levels if isinstance(levels, PackedArray) else operand, dtype)
 
     y, places = geometry.sums(x, kernel.shape, multiply_by_kernel)
     if products[0].is_whole and inputs == SIGN and declared and geometry.mask is None:
         y = checkpoint_name(y, SIGN_SUMS)
     order = np.argsort(places).tolist()
+    has_narrow_sums = is_widened and (input_levels is None or products[0].is_custom)
+    sums_dtype = options.get("preferred_element_type", dtype) if has_narrow_sums else y.dtype
     if scale is not None:
-        y = y * spread(promote_rounded(scale, y.dtype).squeeze(geometry.contracted).transpose(order), places, y)
-    y = rescale(y) if rescale else y
+        scale = promote_rounded(promote_rounded(scale, sums_dtype).astype(sums_dtype), y.dtype)
+        y = y * spread(scale.squeeze(geometry.contracted).transpose(order), places, y)
+    y = (rescale(y) if rescale else y).astype(sums_dtype)
     if bias is not None:
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
         y = y + spread(bias.reshape([sizes[index] for index in order]), places, y)

@@ -38,7 +38,8 @@ def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
 def rows_of_step(count: int, step: int, batch_size: int, seed: int) -> np.ndarray:
     """Which of `count` examples a step trains on. Each epoch takes them all, in a new order."""
     epochs, places = np.divmod(step * batch_size + np.arange(batch_size), count)
-    return np.concatenate([_shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)])
+    parts = [_shuffled(count, seed, epoch)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    return np.concatenate(parts)
 
 
 def _sharding(mesh: Mesh) -> NamedSharding:

@@ -176,6 +176,7 @@ def test_small_gradients_survive_float16(kernel_quantizer, input_quantizer, give
         by_kernel, by_input = jax.grad(plain, (0, 1))(layer.kernel[...], x.astype(jnp.float32))
         return ours, (by_kernel, by_input, by_input)
 
+    assert jax.eval_shape(lambda: layer(x)).dtype == (jnp.float32 if input_quantizer else jnp.float16)
     for actual, expected in zip(*gradients(layer, bnn.pack_weights(layer), x), strict=True):
         assert np.linalg.norm(np.float32(actual) - expected) < 0.03 * np.linalg.norm(expected)
 

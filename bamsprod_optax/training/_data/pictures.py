@@ -107,7 +107,8 @@ def _as_channels(colours: np.ndarray, alpha: np.ndarray | None, channels: int) -
     colours = np.broadcast_to(colours, (*colours.shape[:-1], 1 if channels < 3 else 3))
     if channels % 2:
         return colours
-    return np.concatenate([colours, np.full_like(colours[..., :1], 255) if alpha is None else alpha], -1)
+    opacity = np.full_like(colours[..., :1], 255) if alpha is None else alpha
+    return np.concatenate([colours, opacity], -1)
 
 
 def _decode(paths: Sequence[str], shape: Shape, eight_bit: bool, empty: Callable[..., np.ndarray]) -> np.ndarray:

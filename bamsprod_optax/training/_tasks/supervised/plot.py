@@ -65,7 +65,8 @@ def confusion(labels: np.ndarray, predicted: np.ndarray, names: Sequence[str | N
     """Draws the confusion matrix. Of many classes, it shows those that take part in the most mistakes."""
     present, wrong = np.union1d(labels, predicted), labels != predicted
     mistakes = np.bincount(np.concatenate([labels[wrong], predicted[wrong]]), minlength=len(names))[present]
-    shown = np.sort(present[np.argsort(-mistakes, kind="stable")[:MOST_CLASSES]])
+    worst = np.argsort(-mistakes, kind="stable")[:MOST_CLASSES]
+    shown = np.sort(present[worst])
     counts = np.array([np.bincount(predicted[labels == label], minlength=len(names)) for label in shown])
     counts, fractions = counts[:, shown], counts[:, shown] / counts.sum(1, keepdims=True).clip(1)
 
