@@ -56,6 +56,13 @@ def _few_compiled_programs():
 
 
 @pytest.fixture(autouse=True, scope="session")
+def _usual_allocator():
+    """CI preloads a faster one. The programs that tests start get the system's, which the sanitizers need."""
+    for name in ("LD_PRELOAD", "PYTHONMALLOC"):
+        os.environ.pop(name, None)
+
+
+@pytest.fixture(autouse=True, scope="session")
 def _float32_products():
     """The tolerances are float32's, and by default an accelerator rounds a product's operands to fewer bits."""
     if jax.default_backend() != "cpu":

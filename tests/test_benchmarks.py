@@ -89,7 +89,8 @@ def test_the_accelerators_stages_are_saved_as_they_end_and_resume(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_accelerators_tests_stop_at_the_deadline_and_go_on_from_there(tmp_path):
+def test_the_accelerators_tests_stop_at_the_deadline_and_go_on_from_there(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
     assert all((accelerator.ROOT / name).exists() for name in accelerator.TESTS)
     assert accelerator.runner(time.monotonic(), tmp_path / "log")("-c", "import time; time.sleep(600)")[0] is None
     (tmp_path / "test_a.py").write_text("def test_old(): assert 0\ndef test_good(): pass\ndef test_bad(): assert 0")

@@ -23,6 +23,7 @@ def run(page):
     return names
 
 
+@pytest.mark.slow  # On the older releases, the quick start runs such a loop.
 def test_readme():
     assert run("README.md")["accuracy"] > 0.9
 

@@ -1,5 +1,6 @@
 """Takes an NNX model apart and puts it together. All that depends on how Flax stores a model is here."""
 
+import copyreg
 import dataclasses
 import functools
 from collections.abc import Mapping
@@ -45,19 +46,16 @@ def retype(model: Model, classes: Mapping[str, type]) -> Model:
     return new.get(id(model), model)
 
 
-def _empty_subclass_instance(cls: type) -> Any:
-    return object.__new__(binary_class(cls))
-
-
 @functools.cache
 def binary_class(cls: type) -> type:
     """The binary form of one of Flax's layers. A subclass keeps its methods, whose `super()` is then binary."""
     if cls in BINARY_FORMS:
         return BINARY_FORMS[cls]
     form = next(form for flax_layer, form in BINARY_FORMS.items() if issubclass(cls, flax_layer))
-    # The new class has no name to be pickled by, so a pickle holds how to make it.
-    methods = {"__reduce__": lambda self: (_empty_subclass_instance, (cls,), self.__getstate__())}
-    return type(cls)(f"Binary{cls.__name__}", (cls, form), methods)  # type: ignore[misc]
+    # The new class has no name to be pickled by, so a pickle holds a call of this function, whose name must stay.
+    metaclass = type("BinaryMeta", (type(cls),), {})
+    copyreg.pickle(metaclass, lambda _: (binary_class, (cls,)))
+    return metaclass(f"Binary{cls.__name__}", (cls, form), {})
 
 
 class _Measuring(nnx.BatchNorm):

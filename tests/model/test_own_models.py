@@ -136,7 +136,7 @@ def test_nnx_subclasses_keep_their_own_code():
     lora = nnx.LoRALinear(8, 8, lora_rank=2, b_initializer=nnx.initializers.ones, **options)
     model = bnn.binarize(nnx.Sequential(lora, last := Doubled(8, 3, **options)))
     hidden = signs(X) @ signs(lora.kernel[...]) + X @ np.asarray(lora.lora.lora_a) @ np.ones((2, 8))
-    forms = model, bnn.freeze(model, X), pickle.loads(pickle.dumps(model))
+    forms = model, *pickle.loads(pickle.dumps((model, bnn.freeze(model, X))))
     assert_equal([form(X) for form in forms], [2 * signs(hidden) @ signs(last.kernel[...])] * 3)
     assert isinstance(model.layers[1], Doubled) and bnn.summary(model, X).total.binary_params == 88
 

@@ -18,7 +18,6 @@ from sklearn.datasets import load_digits
 
 import bamsprod_optax as bo
 from bamsprod_optax import nnx as bnn
-from bamsprod_optax import training
 from bamsprod_optax._runs import checkpoints
 from bamsprod_optax._runs.folder import read_log
 from bamsprod_optax._runs.settings import Settings
@@ -170,20 +169,26 @@ def test_what_does_not_fit_in_memory_is_refused_before_it_runs(tmp_path, monkeyp
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
 @pytest.mark.slow
-def test_training_reuses_freed_memory(tmp_path):
-    run_tiny("train", "--out", shutil.copytree(FIXTURES / "v4" / "run", tmp_path / "run"))
-    resource = pytest.importorskip("resource")
+def test_training_reuses_freed_memory_and_the_function_then_gives_it_back(tmp_path):
+    code = """
+import resource, sys
+from bamsprod_optax import training
+from bamsprod_optax.training import _loop
 
-    def faults():
-        bytearray(10**8)
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-        bytearray(10**8)
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
+def faults():
+    bytearray(10**8)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(10**8)
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    assert faults() < 20
-    with pytest.raises(FileNotFoundError):  # The function leaves a notebook's allocator as it is by default.
-        training.run("train", data="absent.csv")
-    assert faults() > 20
+_loop.tqdm = lambda **_: sys.exit(faults())  # The steps would begin here.
+try:
+    training.run("train", optimizer="adam", out=sys.argv[1])
+except SystemExit as stop:
+    print(stop.code, faults())
+"""
+    during, after = map(int, finish(start("-c", code, tmp_path)).split()[-2:])
+    assert during < 20 < after
 
 
 @pytest.mark.slow

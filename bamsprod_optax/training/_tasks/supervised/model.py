@@ -33,15 +33,17 @@ class Predictor(nnx.Module):
         self.body, self.description = body, description
         if isinstance(coding := description.preprocessing, Coding) and coding.shortcut:
             shape = len(coding.shortcut), description.task.outputs
-            self.shortcut = nnx.Linear(*shape, use_bias=False, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+            zeros = nnx.initializers.zeros
+            self.shortcut = nnx.Linear(*shape, use_bias=False, kernel_init=zeros, precision="highest", rngs=nnx.Rngs(0))
 
     def __call__(self, inputs: jax.Array) -> jax.Array:
         preprocessing, task = self.description.preprocessing, self.description.task
-        # A table's model is tiny, and the 8 bits that a TPU would keep of each number would show in its outputs.
-        with jax.default_matmul_precision("highest") if inputs.ndim == 2 else contextlib.nullcontext():
+        # That recipe is tiny, and the 8 bits that a TPU would keep of each number would show in its outputs.
+        is_table = self.description.recipe == "table" and not self.description.model
+        with jax.default_matmul_precision("highest") if is_table else contextlib.nullcontext():
             outputs = self.body(preprocessing(inputs))  # type: ignore[operator]
-            if isinstance(preprocessing, Coding) and preprocessing.shortcut:
-                outputs += self.shortcut(preprocessing.standardized(inputs))
+        if isinstance(preprocessing, Coding) and preprocessing.shortcut:
+            outputs += self.shortcut(preprocessing.standardized(inputs))
         return outputs * task.deviation + task.mean if isinstance(task, Regression) else outputs
 
 
