@@ -25,5 +25,6 @@ def pytest_xdist_node_collection_finished(node: object, ids: list[str]) -> None:
 
 
 def pytest_runtest_logreport(report: object) -> None:
-    if "PYTEST_XDIST_WORKER" not in os.environ and (report.when == "call" or not report.passed):
+    is_controller = hasattr(report, "node")  # The workers run this hook too.
+    if is_controller and (report.when == "call" or not report.passed):
         _write([report.nodeid], report.outcome)
