@@ -22,6 +22,8 @@ from bamsprod_optax._quant.packed import is_packed, with_scaled_terms
 # Each format's writer, which is imported when it is used.
 _FORMATS = {".safetensors": "files", ".stablehlo": "stablehlo", ".onnx": "onnx.model", ".c": "c.export"}
 
+_Run = Callable[[Arrays, Call], Any]
+
 
 class _Trained(NamedTuple):
     """The model to export, and its sample."""
@@ -33,20 +35,19 @@ class _Trained(NamedTuple):
     def run(self, arrays: Arrays, call: Call) -> Any:
         return self.network.apply(arrays, call)[0]
 
-    def full_precision_outputs(self, compiler_options: dict[str, Any] | None = None) -> list[Any]:
-        run, axes = jax.jit(self.run, compiler_options=compiler_options), one_device.mesh_axes(self.arrays)
-        with rounding.full_precision():
-            return jax.device_get(jax.tree.leaves(one_device.call(run, axes, self.arrays, self.sample)))
-
-    def on_cpu(self, run: Callable[[Arrays, Call], Any], weights: Arrays, precision: str | None) -> list[Any]:
-        """The outputs of `run`. An accelerator rounds a latent product's operands, but not always a packed one's."""
+    def outputs_on_one_cpu(self, run: _Run, weights: Arrays, precision: str | None = "highest") -> list[Any]:
+        axes = one_device.mesh_axes(self.arrays)
         with rounding.full_precision(precision):
-            if jax.default_backend() == "cpu":  # The model can stay on its mesh.
-                return jax.device_get(jax.tree.leaves(run(weights, self.sample)))
-            axes = one_device.mesh_axes(self.arrays)
             return jax.device_get(jax.tree.leaves(one_device.call(run, axes, weights, self.sample)))
 
-    def on_one_device(self, convert: Callable[..., Any], run: Callable[[Arrays, Call], Any], weights: Arrays) -> Any:
+    def outputs_on_cpus(self, run: _Run, weights: Arrays, precision: str | None = "highest") -> list[Any]:
+        """The outputs of `run`. An accelerator rounds a latent product's operands, but not always a packed one's."""
+        if jax.default_backend() != "cpu":
+            return self.outputs_on_one_cpu(run, weights, precision)
+        with rounding.full_precision(precision):  # The model can stay on its mesh.
+            return jax.device_get(jax.tree.leaves(run(weights, self.sample)))
+
+    def on_one_device(self, convert: Callable[..., Any], run: _Run, weights: Arrays) -> Any:
         """Calls `convert(function, sample)`, where the function is `run` with its `weights`."""
 
         def converted(weights: Arrays, sample: Call) -> Any:
@@ -76,10 +77,11 @@ def _check(model: _Trained, path: Path, actual: Any) -> None:
     (_, arrays, sample), axes, suffix = model, one_device.mesh_axes(model.arrays), path.suffix.lower()
     # A file that JAX runs may keep excess precision, as the model does. Any other is held to strict arithmetic.
     if strict := suffix in (".c", ".onnx"):
-        expected = model.full_precision_outputs({"xla_allow_excess_precision": False})
+        run = jax.jit(model.run, compiler_options={"xla_allow_excess_precision": False})
+        expected = model.outputs_on_one_cpu(run, arrays)
     else:  # A .stablehlo file has the present precision built in.
         precision = jax.default_matmul_precision.value if suffix == ".stablehlo" else "highest"
-        expected = model.on_cpu(jax.jit(model.run), arrays, precision)
+        expected = model.outputs_on_cpus(jax.jit(model.run), arrays, precision)
     if any((y != y).any() for y in expected):
         raise ValueError(
             f"{path} was not written: the model gives NaN on the sample, so the file cannot be checked. "
@@ -113,7 +115,8 @@ def differing_outputs(outputs: Any, network: Network, arrays: Arrays, sample: Ca
         for rerun in rounding.reruns(model.run, axes, arrays, sample):
             yield checking.select_rows(rerun, rows, sample.examples)
 
-    return checking.wrong_rows(model.full_precision_outputs(), jax.tree.leaves(outputs), sample.examples, reruns)
+    expected = model.outputs_on_one_cpu(jax.jit(model.run), arrays)
+    return checking.wrong_rows(expected, jax.tree.leaves(outputs), sample.examples, reruns)
 
 
 def _check_metadata(metadata: Any) -> None:
@@ -158,7 +161,7 @@ def export(
             frozen.save(frozen.freeze(*model), scratch, metadata)
             if check:
                 loaded = loading.load(scratch, *model, check_outputs=False)
-                check(model.on_cpu(loaded._runner.compiled, loaded.arrays, "highest"))
+                check(model.outputs_on_cpus(loaded._runner.compiled, loaded.arrays))
             return
         convert = functools.partial(writer.convert, metadata=metadata)
         if suffix == ".onnx":

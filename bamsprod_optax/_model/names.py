@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from bamsprod_optax._model.network import flatten, owner
 from bamsprod_optax._optim.masks import BINARY_KERNEL, leaf_names
 from bamsprod_optax._quant.packed import is_packed
+from bamsprod_optax._quant.sharding import placement
 
 Tree = TypeVar("Tree")
 
@@ -84,8 +85,8 @@ def _like(name: str, value: Any, target: Any) -> Any:
             "Build both models with the same sizes."
         )
     value = value.unpack() if is_packed(value) else value
-    sharding = getattr(target, "sharding", None)
-    is_split = isinstance(sharding, jax.sharding.NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh)
+    sharding = placement(target)
+    is_split = sharding is not None and isinstance(sharding.mesh, jax.sharding.Mesh)
     # A copy, so that training may donate one model's arrays and leave the other's.
     return jnp.array(jax.device_put(value, sharding) if is_split else value, jnp.result_type(target))
 
