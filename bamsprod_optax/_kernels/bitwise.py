@@ -4,8 +4,8 @@
 mean of two.
 """
 
+import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -46,10 +46,19 @@ def _sum_over_words(term: _Term, x: jax.Array, words: jax.Array, unroll: int) ->
 
 
 def _pack_signs(x: jax.Array) -> jax.Array:
-    """Packs a last axis that fills whole words. XLA's CPU code is several times faster with one word to a row."""
+    """Packs the last axis. XLA's CPU code is several times faster with one word to a row."""
+    if x.shape[-1] > WORD and x.shape[-1] % WORD:
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % WORD)], constant_values=-1)
     # Each reshape only merges or only splits axes, as explicit sharding demands.
-    words = pack_bits((x >= 0).ravel().reshape(x.size // WORD, WORD)).ravel()
-    return words.reshape(*x.shape[:-1], x.shape[-1] // WORD)
+    width = min(x.shape[-1], WORD)
+    words = pack_bits((x >= 0).ravel().reshape(x.size // width, width)).ravel()
+    return words.reshape(*x.shape[:-1], x.shape[-1] // width)
+
+
+def pack_rows(bits: jax.Array) -> jax.Array:
+    """Packs a matrix of bools along its first axis. Transposing it for `pack_bits` would take ten times as long."""
+    bits = jnp.pad(bits, ((0, -len(bits) % WORD), (0, 0))).reshape(-1, WORD, bits.shape[1])
+    return (bits.astype(jnp.uint32) << np.arange(WORD, dtype=np.uint32)[None, :, None]).sum(1, dtype=jnp.uint32)
 
 
 def _xor_dot(bits: jax.Array, words: jax.Array) -> jax.Array:
@@ -97,27 +106,26 @@ def real_dot(x: jax.Array, planes: Sequence[jax.Array]) -> jax.Array:
 
 
 def sign_conv(
-    x: jax.Array, planes: Sequence[jax.Array], conv: Convolution, window: Sequence[int], shape: Sequence[int]
+    x: jax.Array,
+    planes: Sequence[jax.Array],
+    conv: Convolution,
+    window: Sequence[int],
+    shape: Sequence[int],
+    keep: Callable[[jax.Array], jax.Array] = lambda sums: sums,
 ) -> jax.Array:
-    """The convolution for images of ±1 whose channels fill whole words. `shape` is the result's."""
+    """The convolution for images of ±1. Each tap of the kernel begins a word. `shape` is the result's."""
 
     def patches(image: jax.Array) -> jax.Array:
         """Pads with 0, then lays each window's taps side by side on the last axis."""
-        pads = [(0, 0, 0), *((*pad, 0) for pad in conv.padding), (0, 0, 0)]
-        image, taps = lax.pad(image, jnp.zeros((), image.dtype), pads), []
-        for tap in itertools.product(*map(range, window)):
-            view = image
-            for axis, (offset, gap, step) in enumerate(zip(tap, conv.kernel_dilation, conv.strides, strict=True), 1):
-                stop = offset * gap + (shape[axis] - 1) * step + 1
-                view = lax.slice_in_dim(view, offset * gap, stop, step, axis)
-            taps.append(view)
-        return jnp.concatenate(taps, -1)
+        return jnp.concatenate(dataclasses.replace(conv, pad_value=0.0).taps(image, window), -1)
 
-    bits = patches(_pack_signs(x))
+    bits, spare = patches(_pack_signs(x)), math.prod(window) * (-x.shape[-1] % WORD)
     border = 1 - patches(jnp.ones((1, *x.shape[1:-1], 1), x.dtype))
 
     def convolve(words: jax.Array) -> jax.Array:
-        sums = _xor_dot(bits.reshape(math.prod(bits.shape[:-1]), len(words)), words).reshape(shape).astype(x.dtype)
+        sums = _xor_dot(bits.reshape(math.prod(bits.shape[:-1]), len(words)), words)
+        # Spare bits are 0 on both sides, so each adds one agreement.
+        sums = keep((sums - spare).astype(x.dtype)).reshape(shape)
         if conv.pad_value == -1 or not np.any(conv.padding):
             return sums
         # The border's bits read as -1. Add what `pad_value` would have given instead.

@@ -7,16 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from bamsprod_optax._kernels.operations import Dot, Einsum, Operation
-from bamsprod_optax._quant.encoding import with_gradient
 
 
-def with_float32_sums(
+def float32_sums(
     operation: Operation, x: jax.Array, kernel: jax.Array, options: dict[str, Any], whole: bool
 ) -> jax.Array:
-    """Accumulates a product in float32. `whole` says that both operands are whole levels, so the sums are exact.
-
-    The operands' dtype and the precision in `options` still govern the gradient.
-    """
+    """Accumulates a product in float32. `whole` says that both operands are whole levels, so the sums are exact."""
     dtype = jnp.float64 if x.dtype == jnp.float64 else jnp.float32
     # Levels, up to 127, survive a TPU's bfloat16 passes and a GPU's TF32. Naming the precision overrides a global
     # preset that would also accumulate in fewer bits.
@@ -29,21 +25,7 @@ def with_float32_sums(
         """Every GPU's tensor cores take float16, and those before Ampere take no bfloat16."""
         return product(x.astype(jnp.float16), kernel.astype(jnp.float16))
 
-    @jax.custom_jvp
-    def sums(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        # XLA gives a convolution float32 sums by widening its operands, so there float16 would gain nothing.
-        if whole and dtype == jnp.float32 and isinstance(operation, Dot | Einsum):
-            return lax.platform_dependent(x, kernel, default=product, cuda=in_float16, rocm=in_float16)
-        return product(x, kernel)
-
-    @sums.defjvp
-    def sums_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
-        (x, kernel), (dx, dkernel) = primals, tangents
-        return sums(x, kernel), (operation(dx, kernel, **options) + operation(x, dkernel, **options)).astype(dtype)
-
-    return sums(x, kernel)
-
-
-def round_to_whole(sums: jax.Array) -> jax.Array:
-    """Removes the error that a GPU's FFT or Winograd convolution leaves in whole sums."""
-    return with_gradient(sums, jnp.round(sums), 1.0)
+    # XLA gives a convolution float32 sums by widening its operands, so there float16 would gain nothing.
+    if whole and dtype == jnp.float32 and isinstance(operation, Dot | Einsum):
+        return lax.platform_dependent(x, kernel, default=product, cuda=in_float16, rocm=in_float16)
+    return product(x, kernel)

@@ -4,15 +4,16 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from bamsprod_optax._kernels import accelerator, bitwise, exact, integer
-from bamsprod_optax._kernels.operations import Convolution, Dot, Operation, TransposedConvolution
+from bamsprod_optax._kernels import accelerator, bitwise, integer
+from bamsprod_optax._kernels.latent import latent_product
+from bamsprod_optax._kernels.operations import Convolution, Dot, Product
 from bamsprod_optax._quant import sharding
 from bamsprod_optax._quant.bits import WORD
 from bamsprod_optax._quant.encoding import UNSIGNED
@@ -25,36 +26,6 @@ ONE_BIT = "bamsprod_one_bit"
 _GPUS = "cuda", "rocm"
 _Routine = Callable[..., jax.Array]  # It takes the input, the kernel's bit planes and any scales of groups.
 _Routines = dict[tuple[str, ...], _Routine]  # by the platforms that use each
-
-
-class Product(NamedTuple):
-    """What a layer asks to have multiplied."""
-
-    operation: Operation
-    options: tuple[tuple[str, Any], ...]  # the operation's keywords, such as `precision`
-    input_levels: str | None  # as in `Encoding`, if the input holds only levels and the kernel's are known
-    grouped: bool = False  # whether the kernel's levels come with their scales, which differ along the sum
-
-    @property
-    def is_custom(self) -> bool:
-        """Whether the user replaced JAX's product with another function."""
-        return getattr(self.operation, "function", None) is not None
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether every sum is exactly a whole number."""
-        pad_value = float(getattr(self.operation, "pad_value", 0))
-        return self.input_levels is not None and not (self.is_custom or self.grouped) and pad_value.is_integer()
-
-
-def _float_product(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """The product with a kernel that is not packed."""
-    operation, options = product.operation, dict(product.options)
-    if product.input_levels is None or product.is_custom:
-        return operation(x, kernel, **options)
-    sums = exact.with_float32_sums(operation, x, kernel, options, whole=not product.grouped)
-    is_convolution = isinstance(operation, Convolution | TransposedConvolution)
-    return exact.round_to_whole(sums) if product.is_whole and is_convolution else sums
 
 
 def _cpu_dot(levels: str | None, rows: int, group_size: int | None) -> _Routines:
@@ -112,7 +83,7 @@ def _routines(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _multiply_packed(product: Product, dtype: DTypeLike, x: jax.Array, kernel: PackedArray) -> jax.Array:
     def unpacking(x: jax.Array, kernel: PackedArray) -> jax.Array:
-        return _float_product(product, x, values_of(kernel, dtype))
+        return latent_product(product, x, values_of(kernel, dtype))
 
     result = jax.eval_shape(unpacking, x, kernel)
 
@@ -125,11 +96,7 @@ def _multiply_packed(product: Product, dtype: DTypeLike, x: jax.Array, kernel: P
         return sums.reshape(result.shape).astype(result.dtype)
 
     def branch(routine: _Routine, x: jax.Array, kernel: PackedArray) -> jax.Array:
-        wanted, function = sharding.explicit_sharding(result), functools.partial(on_words, routine)
-        sums = sharding.with_auto_axes(
-            function, x, kernel.words, kernel.scale, result=lambda like: wanted or sharding.replicated(like)
-        )
-        return sharding.place(sums, wanted)
+        return sharding.sharded_as(result, functools.partial(on_words, routine), x, kernel.words, kernel.scale)
 
     branches: dict[str, _Routine] = {}
     for platforms, routine in _routines(product, dtype, x, kernel, result.shape).items():
@@ -145,7 +112,7 @@ def _multiply_packed_jvp(
     """Differentiates by the input alone. Bits have no gradient, but the layers before them still need theirs."""
     x, kernel = primals
     levels = values_of(kernel, dtype)
-    tangent = jax.jvp(lambda x: _float_product(product, x, levels), (x,), tangents[:1])[1]
+    tangent = jax.jvp(lambda x: latent_product(product, x, levels), (x,), tangents[:1])[1]
     return _multiply_packed(product, dtype, x, kernel), tangent
 
 
@@ -159,9 +126,9 @@ def multiply(product: Product, x: jax.Array, kernel: jax.Array | PackedArray, dt
     """Multiplies `x` by the kernel's levels, which count as `dtype` if packed. Only groups' scales are applied here."""
     with jax.named_scope(ONE_BIT) if product.input_levels in ("sign", "uint1") else contextlib.nullcontext():
         if not isinstance(kernel, PackedArray):
-            return _float_product(product, x, kernel)
+            return latent_product(product, x, kernel)
         if product.is_custom:
-            return _float_product(product, x, values_of(kernel, dtype))
+            return latent_product(product, x, values_of(kernel, dtype))
         return packed_product(product, dtype, x, kernel)
 
 

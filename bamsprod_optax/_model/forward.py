@@ -12,8 +12,8 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from bamsprod_optax._kernels.operations import Operation
-from bamsprod_optax._kernels.product import Product, multiply, multiply_with_wide_gradient
+from bamsprod_optax._kernels.operations import Operation, Product
+from bamsprod_optax._kernels.product import multiply, multiply_with_wide_gradient
 from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple, spread
 from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS, ZEROS_AND_ONES
 from bamsprod_optax._model.inputs import quantize_input
@@ -116,10 +116,10 @@ def forward(
     is_widened = (rescale is not None or scale is not None) and np.dtype(np.float16) in (x.dtype, dtype)
     x, operand = (widen(unrounded), widen(operand)) if is_widened else promoted
 
-    products = []
+    products, has_zeros = [], weights != SIGN or geometry.mask is not None
 
     def multiply_by_kernel(operation: Operation, x: jax.Array) -> jax.Array:
-        products.append(product := Product(operation, tuple(options.items()), input_levels, grouped))
+        products.append(product := Product(operation, tuple(options.items()), input_levels, grouped, has_zeros))
         if input_levels in _BIT_LABELS and not product.is_custom:
             x = checkpoint_name(x, _BIT_LABELS[input_levels])
         multiplier = multiply_with_wide_gradient if is_widened else multiply

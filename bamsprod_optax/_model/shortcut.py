@@ -1,11 +1,17 @@
-"""The real-valued shortcut of a Bi-Real block, for both Flax APIs."""
+"""What the Bi-Real blocks of both Flax APIs share: the real shortcut, and what is kept for the gradient."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from bamsprod_optax._kernels.latent import SUMS
+
 # Weights flip, so a norm's statistics must follow faster than Flax's default lets them.
 NORM_MOMENTUM = 0.9
+# A new block then adds little to its shortcut, and a deep stack learns sooner.
+SCALE_INIT = jax.nn.initializers.constant(0.25)
 
 
 def check_widths(in_features: int, out_features: int, projection: bool) -> None:
@@ -14,6 +20,11 @@ def check_widths(in_features: int, out_features: int, projection: bool) -> None:
             f"A shortcut without weights repeats its channels, so out_features ({out_features}) must be a multiple of "
             f"in_features ({in_features}). Pass projection=True for a real 1x1 convolution."
         )
+
+
+def is_kept_for_gradient(primitive: Any, *_: Any, **params: Any) -> bool:
+    """A block's policy for `jax.checkpoint`: keep sums and batch statistics, and compute all else again."""
+    return primitive in (lax.conv_general_dilated_p, lax.reduce_sum_p) or params.get("name") == SUMS
 
 
 def pooled(x: jax.Array, stride: int) -> jax.Array:

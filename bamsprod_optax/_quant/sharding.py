@@ -62,3 +62,9 @@ def with_auto_axes(function: Callable[..., Tree], *arguments: Any, result: Calla
     with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
         axes = sharding.mesh.explicit_axes
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=result(sharding))(*arguments)
+
+
+def sharded_as(like: object, function: Callable[..., jax.Array], *arguments: Any) -> jax.Array:
+    """Calls `function` with Auto axes, and gives its result any explicit sharding that `like` has."""
+    wanted = explicit_sharding(like)
+    return place(with_auto_axes(function, *arguments, result=lambda first: wanted or replicated(first)), wanted)

@@ -5,6 +5,7 @@ import functools
 import jax
 from flax import linen as nn
 
+from bamsprod_optax._kernels.latent import barrier
 from bamsprod_optax._model import shortcut
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign
@@ -27,10 +28,18 @@ class BiRealBlock(nn.Module):
     react: bool = True
     projection: bool = False
     kernel_quantizer: Quantizer | None = ste_sign
+    scale_init: nn.initializers.Initializer = shortcut.SCALE_INIT
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shortcut.check_widths(x.shape[-1], self.features, self.projection)
+        apply = functools.partial(BiRealBlock._apply, train=train)
+        if self.is_initializing() or not train:
+            return apply(self, x)
+        return barrier(nn.remat(lambda block, x: apply(block, x), policy=shortcut.is_kept_for_gradient)(self, x))
+
+    @nn.nowrap
+    def _apply(self, x: jax.Array, train: bool) -> jax.Array:
         norm = functools.partial(nn.BatchNorm, use_running_average=not train, momentum=shortcut.NORM_MOMENTUM)
         conv = BinaryConv(
             self.features,
@@ -45,5 +54,5 @@ class BiRealBlock(nn.Module):
         if self.projection and (self.strides > 1 or x.shape[-1] != self.features):
             skipped = nn.Conv(self.features, (1, 1), use_bias=False, name="shortcut_conv")(skipped)
             skipped = norm(name="shortcut_norm")(skipped)
-        y = norm(name="norm")(conv(x)) + shortcut.repeated(skipped, self.features)
+        y = norm(scale_init=self.scale_init, name="norm")(conv(x)) + shortcut.repeated(skipped, self.features)
         return RPReLU(name="activation")(y) if self.react else y

@@ -5,6 +5,7 @@ import functools
 import jax
 from flax import nnx
 
+from bamsprod_optax._kernels.latent import barrier
 from bamsprod_optax._model import shortcut
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign
@@ -16,6 +17,7 @@ class BiRealBlock(nnx.Module):
     """One binary convolution with a real shortcut around it: `activation(norm(conv(sign(x))) + shortcut(x))`.
 
     The block is Bi-Real Net's (Liu et al., arXiv:1808.00278). With `react` it is ReActNet's (arXiv:2003.03488).
+    In training it keeps only its input and the convolution's sums for the gradient, so it needs no `nnx.remat`.
 
     Args:
         kernel_size: The side of the square kernel.
@@ -24,6 +26,7 @@ class BiRealBlock(nnx.Module):
         projection: Where the shape changes, give the shortcut a real 1x1 convolution and a norm, as Bi-Real Net does.
             Otherwise the shortcut repeats its channels, as ReActNet's does, and has no weights.
         kernel_quantizer: As for `BinaryConv`.
+        scale_init: The first gain of the convolution's norm. Ours is 0.25, and the papers' is 1.
 
     Examples:
         >>> block = BiRealBlock(16, 32, strides=2, rngs=nnx.Rngs(0))
@@ -41,6 +44,7 @@ class BiRealBlock(nnx.Module):
         react: bool = True,
         projection: bool = False,
         kernel_quantizer: Quantizer | None = ste_sign,
+        scale_init: nnx.Initializer = shortcut.SCALE_INIT,
         rngs: nnx.Rngs,
     ):
         shortcut.check_widths(in_features, out_features, projection)
@@ -56,7 +60,7 @@ class BiRealBlock(nnx.Module):
             input_quantizer=RSign(in_features) if react else approx_sign,
             rngs=rngs,
         )
-        self.norm = norm()
+        self.norm = norm(scale_init=scale_init)
         if react:
             self.activation = RPReLU(out_features)
         self.projects = projection and (strides > 1 or in_features != out_features)
@@ -65,6 +69,12 @@ class BiRealBlock(nnx.Module):
             self.shortcut_norm = norm()
 
     def __call__(self, x: jax.Array) -> jax.Array:
+        if getattr(self.norm, "use_running_average", True):
+            return self._apply(x)
+        y = nnx.remat(BiRealBlock._apply, policy=shortcut.is_kept_for_gradient)(self, x)
+        return barrier(y)  # Otherwise XLA adds up all earlier shortcuts again in each later block.
+
+    def _apply(self, x: jax.Array) -> jax.Array:
         skipped = shortcut.pooled(x, self.strides)
         if self.projects:
             skipped = self.shortcut_norm(self.shortcut_conv(skipped))

@@ -222,6 +222,7 @@ def run(argv: list[str]) -> dict[str, Any]:
 
 
 def main(argv: list[str] | None = None) -> None:
+    _devices.share_one_heap()
     flags = vars(parser().parse_args(argv))
     try:
         with warnings.catch_warnings():

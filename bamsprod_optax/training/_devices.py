@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import math
+import os
 import platform
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from bamsprod_optax.training._data import memory
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -2, -3, -4
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -2, -3, -4, -8
 
 
 def mesh_of_all() -> Mesh:
@@ -97,6 +98,15 @@ def _tune_allocator(options: dict[int, int]) -> None:
         for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def share_one_heap() -> None:
+    """Lets `keep_freed_memory` reach XLA's threads, whose own heaps end at 64 MB. Call it before JAX starts them.
+
+    It cannot be undone, and many cores would queue for the heap's lock.
+    """
+    if (os.cpu_count() or 1) <= 4:
+        _tune_allocator({_M_ARENA_MAX: 1})
 
 
 def keep_freed_memory() -> None:

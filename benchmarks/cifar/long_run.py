@@ -1,4 +1,4 @@
-"""Trains the whole `resnet20` recipe with the comparison's winner, for as long as two cores allow."""
+"""Trains the `resnet20` recipe at the command's defaults, but for the length."""
 
 import argparse
 import functools
@@ -7,12 +7,13 @@ from pathlib import Path
 from benchmarks._machine import RESULTS
 from benchmarks._timing import record
 from benchmarks.accuracy import measure
+from benchmarks.cifar._training import DATA_HELP
 
-FLAGS = "--steps 9000 --batch-size 64"
+FLAGS = "--steps 7000"
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="as for benchmarks.cifar.compare")
+    parser.add_argument("data", help=DATA_HELP)
     parser.add_argument("--results", type=Path, default=RESULTS / "cifar_long_run.json")
     parser.add_argument("--run", type=Path, default=Path("runs/cifar"), help="kept, so that the run can resume")
     args = parser.parse_args()

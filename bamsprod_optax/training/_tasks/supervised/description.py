@@ -46,6 +46,7 @@ class Description:
     cell_types: CellTypes | None
     real_weights: bool = False
     ignore_label: Names = ()
+    recipe_version: int = 1  # Since 2, a norm precedes the residual recipes' classifier, and one starts soft.
     version: int = VERSION
 
     @property
@@ -151,6 +152,7 @@ def describe(settings: Settings, data: Dataset, label: str | None = None, ignore
         preprocessing=preprocessing,
         black_and_white=levels,
         cell_types=details.cell_types,
+        recipe_version=1 if is_old else 2,
     )
 
 

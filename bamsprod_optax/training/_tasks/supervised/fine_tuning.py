@@ -20,7 +20,7 @@ _QUANTIZER = re.compile("(kernel|input)_quantizer")
 
 
 def inherit(description: Description, source: Description, data: Dataset, init: object) -> Description:
-    """Gives a new run the source's preprocessing, and its scale for the same label, since the weights expect them."""
+    """Gives a new run the source's layers and preprocessing, and its scale for the same label, as its weights need."""
     if difference := mismatch(source, data, classes_too=False):
         raise ValueError(f"--init {init} has {difference}. Give data of the same form.")
     source.check_inputs(data.train.inputs, "for --init, the data")
@@ -30,6 +30,7 @@ def inherit(description: Description, source: Description, data: Dataset, init: 
         task=source.task if is_same_quantity else description.task,
         preprocessing=source.preprocessing,
         black_and_white=source.black_and_white,
+        recipe_version=source.recipe_version,
     )
 
 

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax import ste_sign
+from bamsprod_optax._quant.activations import soft_start
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._data.coding import Coding
 from bamsprod_optax.training._tasks.supervised.description import Description
@@ -83,6 +84,13 @@ def to_float(model: nnx.Module) -> None:
             layer.pad_value = 0.0
 
 
+def soften(model: nnx.Module, hardness: jax.Array) -> None:
+    """Gives each quantized kernel `SoftStart`'s values, in place. It adds no variable, so checkpoints hold none."""
+    for layer in binary_layers(model).values():
+        if quantizer := layer.kernel_quantizer:
+            layer.kernel_quantizer = functools.partial(soft_start, hardness=hardness, quantizer=quantizer)
+
+
 def _recipes_body(description: Description) -> Callable[..., nnx.Module]:
     recipe, coding = RECIPES[description.recipe], description.preprocessing
     if recipe.takes != "any" and (recipe.takes == "tables") != (len(description.shape) == 1):
@@ -91,6 +99,8 @@ def _recipes_body(description: Description) -> Callable[..., nnx.Module]:
         return recipe.build
     takes_signs = isinstance(coding, Coding) and coding.form == "steps"
     build = functools.partial(recipe.build, input_quantizer=ste_sign) if takes_signs else recipe.build
+    if description.recipe in ("bireal", "resnet20") and description.recipe_version < 2:
+        build = functools.partial(build, head_norm=False)
     return build if description.classes else functools.partial(with_real_head, build)
 
 

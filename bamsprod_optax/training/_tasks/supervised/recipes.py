@@ -99,13 +99,17 @@ def _average(x: jax.Array) -> jax.Array:
     return x.mean((1, 2))
 
 
-def bireal(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
+def _head(features: int, classes: int, rngs: nnx.Rngs, norm: bool) -> list[Any]:
+    norms = [Norm(features, rngs=rngs)] if norm else []
+    return [_average, *norms, nnx.Linear(features, classes, rngs=rngs)]
+
+
+def bireal(shape: Shape, classes: int, rngs: nnx.Rngs, head_norm: bool = True) -> nnx.Module:
     return nnx.Sequential(
         nnx.Conv(shape[2], 32, (4, 4), 2, use_bias=False, rngs=rngs),
         Norm(32, rngs=rngs),
         *_blocks((32, 32, 64, 64, 128), rngs),
-        _average,
-        nnx.Linear(128, classes, rngs=rngs),
+        *_head(128, classes, rngs, head_norm),
     )
 
 
@@ -124,14 +128,13 @@ def deep(shape: Shape, classes: int, rngs: nnx.Rngs) -> nnx.Module:
     )
 
 
-def resnet20(shape: Shape, classes: int, rngs: nnx.Rngs, stem_stride: int = 1) -> nnx.Module:
+def resnet20(shape: Shape, classes: int, rngs: nnx.Rngs, stem_stride: int = 1, head_norm: bool = True) -> nnx.Module:
     """He et al.'s ResNet-20 for CIFAR-10, 1-bit except its first and last layer, with ReActNet's blocks."""
     return nnx.Sequential(
         nnx.Conv(shape[2], 16, (3, 3), stem_stride, use_bias=False, rngs=rngs),
         Norm(16, rngs=rngs),
         *_blocks((16,) * 7 + (32,) * 6 + (64,) * 6, rngs),
-        _average,
-        nnx.Linear(64, classes, rngs=rngs),
+        *_head(64, classes, rngs, head_norm),
     )
 
 
@@ -161,6 +164,7 @@ class Recipe(NamedTuple):
     takes: str = "any"
     augment: tuple[str, ...] = ()
     most_epochs: float = math.inf
+    soft_start: bool = False
 
     def steps_for(self, examples: int) -> int:
         """The default length of a run, which for little data is shorter. It is a multiple of 100."""
@@ -176,5 +180,5 @@ RECIPES = {
     "conv": Recipe(conv, 8000, 64, takes="pictures"),
     "bireal": Recipe(bireal, 4000, 64, takes="pictures"),
     "deep": Recipe(deep, 20000, 64, takes="pictures", augment=("flip", "shift")),
-    "resnet20": Recipe(resnet20, 78200, 128, takes="pictures", augment=("flip", "crop")),
+    "resnet20": Recipe(resnet20, 78200, 128, takes="pictures", augment=("flip", "crop"), soft_start=True),
 }

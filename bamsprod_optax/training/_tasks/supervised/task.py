@@ -15,9 +15,11 @@ from bamsprod_optax.training._data.examples import Split, take_rows, training_an
 from bamsprod_optax.training._data.load import Dataset
 from bamsprod_optax.training._tasks.supervised import augment, trained
 from bamsprod_optax.training._tasks.supervised.description import Description
-from bamsprod_optax.training._tasks.supervised.model import outputs_of
+from bamsprod_optax.training._tasks.supervised.model import outputs_of, soften
+from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
 
 DISTILLATION_WEIGHT = 0.9
+SOFT_SHARE = 0.95  # of a run, after which a soft start has ended
 _MOST_ROWS, _MOST_INPUTS, _MOST_OUTPUTS, _MOST_WORK = 100_000, 4096, 20, 2 * 10**7  # for the trees
 
 
@@ -41,6 +43,12 @@ def _needs_synthetic_rows(description: Description, settings: Settings, rows: in
     is_narrow = isinstance(coding, Coding) and coding.form != "rank" and coding.width <= _MOST_INPUTS
     is_small = rows <= _MOST_ROWS and outputs <= _MOST_OUTPUTS and rows * description.shape[0] * outputs <= _MOST_WORK
     return is_narrow and is_small
+
+
+def _starts_soft(description: Description, settings: Settings) -> bool:
+    """Not a run from trained weights, nor one that began without."""
+    is_new = description.recipe_version >= 2 and not settings.init
+    return RECIPES[settings.recipe].soft_start and is_new and not settings.model
 
 
 class SupervisedTask:
@@ -92,6 +100,8 @@ class SupervisedTask:
         if isinstance(coding, Coding) and coding.learns_missing:
             inputs = coding.hide_some(key, inputs)
         model = nnx.merge(self._graph, params, stats, copy=True)
+        if _starts_soft(self._description, self._settings):
+            soften(model, step / (SOFT_SHARE * self._settings.steps))
         loss = task.loss(outputs := model(inputs), labels)
         if teacher is not None:
             loss = (
