@@ -113,7 +113,10 @@ def sign_conv(
     shape: Sequence[int],
     keep: Callable[[jax.Array], jax.Array] = lambda sums: sums,
 ) -> jax.Array:
-    """The convolution for images of ±1. Each tap of the kernel begins a word. `shape` is the result's."""
+    """The convolution for images of ±1. Each tap of the kernel begins a word. `shape` is the result's.
+
+    The sums pass through `keep`, which may stop XLA from computing them again for each use.
+    """
 
     def patches(image: jax.Array) -> jax.Array:
         """Pads with 0, then lays each window's taps side by side on the last axis."""

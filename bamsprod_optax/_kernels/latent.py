@@ -22,8 +22,9 @@ _NAN = np.iinfo(np.int16).min  # stands for NaN among sums of 16 bits
 # With fewer multiply-adds, popcount saves less time in a run than it takes to compile. With fewer rows, it saves less
 # than packing the kernel takes.
 LEAST_WORK, _LEAST_ROWS = 2**25, 32
-
-barrier = lax.optimization_barrier
+# XLA's CPU compiler repeats cheap work, such as popcount, in everything that uses its result. Only a barrier stops it,
+# and earlier releases drop barriers first. There, popcount and a block's `checkpoint` would slow a step down.
+BARRIERS_HOLD = jax.__version_info__ >= (0, 11, 2)
 
 
 def _sums(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -43,7 +44,7 @@ def _terms(product: Product, kernel: jax.Array) -> int:
 
 def _popcount_pays(product: Product, x: jax.Array, kernel: jax.Array, result: Any) -> bool:
     operation = product.operation
-    if product.input_levels != "sign" or not product.is_whole or not isinstance(result.size, int):
+    if not (BARRIERS_HOLD and product.input_levels == "sign" and product.is_whole and isinstance(result.size, int)):
         return False
     if isinstance(operation, Convolution):
         is_suited = operation.groups == 1 and max(operation.input_dilation) == 1 and x.shape[-1] >= WORD // 4
@@ -55,7 +56,8 @@ def _popcount_pays(product: Product, x: jax.Array, kernel: jax.Array, result: An
 
 def _by_popcount(product: Product, result: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """Packs the kernel's levels, and multiplies by XOR and popcount."""
-    operation, x, kernel = product.operation, x.astype(result.dtype), lax.optimization_barrier(kernel)
+    barrier = lax.optimization_barrier
+    operation, x, kernel = product.operation, x.astype(result.dtype), barrier(kernel)
     nan = 0 * kernel.sum()  # Packing loses any NaN.
 
     def planes(matrix: jax.Array) -> list[jax.Array]:
@@ -64,23 +66,20 @@ def _by_popcount(product: Product, result: Any, x: jax.Array, kernel: jax.Array)
     if isinstance(operation, Convolution):
         spare = [(0, 0)] * (kernel.ndim - 2) + [(0, -x.shape[-1] % WORD), (0, 0)]
         matrix = jnp.pad(kernel, spare, constant_values=-1).reshape(-1, kernel.shape[-1])
-        return (
-            bitwise.sign_conv(x, planes(matrix), operation, kernel.shape[:-2], result.shape, lax.optimization_barrier)
-            + nan
-        )
+        return bitwise.sign_conv(x, planes(matrix), operation, kernel.shape[:-2], result.shape, barrier) + nan
     assert isinstance(operation, Dot)
     (x_axes, kernel_axes), terms = operation.contracted, _terms(product, kernel)
     rows = jnp.moveaxis(x, x_axes, range(-len(x_axes), 0)).reshape(-1, terms)
     matrix = jnp.moveaxis(kernel, kernel_axes, range(len(kernel_axes))).reshape(terms, -1)
-    return lax.optimization_barrier(bitwise.sign_dot(rows, planes(matrix)).reshape(result.shape) + nan)
+    return barrier(bitwise.sign_dot(rows, planes(matrix)).reshape(result.shape) + nan)
 
 
 def _sums_in_training(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """The same as `_sums`, faster on a CPU. Inference keeps the plain product, which exporters read."""
     plain = functools.partial(_sums, product)
     result = jax.eval_shape(plain, x, kernel)
-    if convolution.is_grouped(product.operation):
-        routine = functools.partial(convolution.by_taps, product.operation, preferred_element_type=result.dtype)
+    if isinstance(product.operation, Convolution) and product.operation.groups > 1:
+        routine = functools.partial(convolution.grouped, product.operation, preferred_element_type=result.dtype)
     elif _popcount_pays(product, x, kernel, result):
         routine = functools.partial(_by_popcount, product, result)
     else:
@@ -98,16 +97,15 @@ def _tangent(product: Product, primals: tuple, tangents: tuple) -> jax.Array:
     def plain(x: jax.Array, kernel: jax.Array, dx: jax.Array, dkernel: jax.Array) -> jax.Array:
         return operation(dx, kernel, **options) + operation(x, dkernel, **options)
 
-    def on_cpu(*arrays: jax.Array) -> jax.Array:
-        return convolution.tangent(operation, arrays[:2], arrays[2:], **options)
-
     if not product.is_convolution or any(map(sharding.explicit_sharding, primals)):
         return plain(x, kernel, dx, dkernel)
+    on_cpu = functools.partial(convolution.tangent, operation, **options)
     return lax.platform_dependent(x, kernel, dx, dkernel, default=plain, cpu=on_cpu)
 
 
 def _labelled(product: Product, sums: jax.Array, kernel: jax.Array) -> jax.Array:
-    if not product.is_convolution:
+    """The same sums, which a `checkpoint` may keep as `SUMS`."""
+    if not (product.is_convolution and BARRIERS_HOLD):
         return sums
     most = _terms(product, kernel) * max(abs(getattr(product.operation, "pad_value", 0)), 1)
     is_small = isinstance(product.operation, Convolution) and most < -_NAN
@@ -134,4 +132,7 @@ def latent_product(product: Product, x: jax.Array, kernel: jax.Array) -> jax.Arr
     """The product with a kernel's levels, held as floats."""
     if product.is_custom or not (product.input_levels or product.is_convolution):
         return product.operation(x, kernel, **dict(product.options))
-    return _plain(product, x, kernel)
+    # The derivative may be traced later, outside any `default_matmul_precision`.
+    options = dict(product.options)
+    options["precision"] = options.get("precision") or jax.config.values["jax_default_matmul_precision"]
+    return _plain(product._replace(options=tuple(options.items())), x, kernel)

@@ -1,6 +1,7 @@
 """A binary layer's forward pass, on latent or packed weights, for NNX, Linen and plain JAX."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +19,7 @@ from bamsprod_optax._model.geometry import Contraction, Geometry, as_tuple, spre
 from bamsprod_optax._model.graph import KERNEL, SIGN_SUMS, SIGNS, ZEROS_AND_ONES
 from bamsprod_optax._model.inputs import quantize_input
 from bamsprod_optax._quant import groups, packed
-from bamsprod_optax._quant.encoding import SIGN, Quantizer, check_quantizer, encoding_of, factor
+from bamsprod_optax._quant.encoding import SIGN, Quantizer, check_quantizer, encoding_of, factor, is_built_in_function
 from bamsprod_optax._quant.packed import PackedArray
 from bamsprod_optax._quant.quantizers import promote_rounded, ste_sign, widen, with_nonzero_scale
 
@@ -26,6 +27,7 @@ Kernel = jax.Array | PackedArray
 Promote = Callable[..., Any]  # from several arrays, or `None`s, to the same in the dtype of the computation
 
 _BIT_LABELS: dict[str | None, str] = {"sign": SIGNS, "uint1": ZEROS_AND_ONES}
+LEAST_RECOMPUTED = 2**17  # inputs, in a batch. With fewer, the memory is not worth the time to compile.
 
 
 def check_pad_value(pad_value: object) -> None:
@@ -66,7 +68,7 @@ def _factor_kernel(kernel: Kernel, quantizer: Quantizer | None, geometry: Geomet
     return dataclasses.replace(kernel, words=checkpoint_name(kernel.words, KERNEL), scale=within), after
 
 
-def forward(
+def _forward(
     geometry: Geometry,
     x: jax.Array,
     kernel: Kernel,
@@ -78,8 +80,7 @@ def forward(
     options: dict[str, Any],
     keep_dtype: bool = False,
 ) -> jax.Array:
-    """Computes a binary layer's output. `options` are the keywords of the product, such as `precision`."""
-    x, is_packed = jnp.asarray(x), isinstance(kernel, PackedArray)
+    is_packed = isinstance(kernel, PackedArray)
     declared = kernel._layout.declared if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer) is not None
     inputs = encoding_of(input_quantizer) if declared or is_packed else None
     weights = kernel.encoding if isinstance(kernel, PackedArray) else encoding_of(kernel_quantizer)
@@ -139,6 +140,19 @@ def forward(
         sizes = [size for axis, size in enumerate(kernel.shape) if axis not in geometry.contracted]
         y = y + spread(bias.reshape([sizes[index] for index in order]), places, y)
     return y if output_dtype is None else y.astype(output_dtype)
+
+
+def forward(geometry: Geometry, x: jax.Array, kernel: Kernel, bias: jax.Array | None, **settings: Any) -> jax.Array:
+    """Computes a binary layer's output. The setting `options` holds the product's keywords, such as `precision`.
+
+    For its gradient, a large dense layer keeps only what a float one would, and quantizes it again.
+    """
+    x, layer = jnp.asarray(x), functools.partial(_forward, geometry, **settings)
+    quantizers = [settings[name] for name in ("kernel_quantizer", "input_quantizer") if settings[name] is not None]
+    is_pure = quantizers and all(map(is_built_in_function, quantizers)) and geometry.is_plain_dense()
+    if is_pure and not isinstance(kernel, PackedArray) and isinstance(x.size, int) and x.size >= LEAST_RECOMPUTED:
+        layer = jax.checkpoint(layer)
+    return layer(x, kernel, bias)
 
 
 def _promote(x: jax.Array, kernel: jax.Array, bias: None) -> tuple[jax.Array, jax.Array, None]:

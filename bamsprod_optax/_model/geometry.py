@@ -50,6 +50,10 @@ class Geometry(abc.ABC):
         """The layer's settings, with which a saved file must agree."""
         return {"kind": self.kind}
 
+    def is_plain_dense(self) -> bool:
+        """Whether the product is a dense one of JAX's own, and so has no state."""
+        return False
+
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot | None:
         """The product with a kernel of `shape`, if it is one `dot_general`."""
         return None
@@ -78,6 +82,9 @@ class Contraction(Geometry):
 
     def example_axes(self, x: jax.Array) -> Axes:
         return self.input_axes(x.ndim)
+
+    def is_plain_dense(self) -> bool:
+        return not (getattr(self.layer, "dot_general_cls", None) or users_product(self.layer, "dot_general"))
 
     def as_dot(self, x: jax.Array, shape: Shape) -> operations.Dot:
         function = users_product(self.layer, "dot_general")
@@ -121,6 +128,9 @@ class Einsum(Geometry):
             raise ValueError(f"{equation!r} must name two operands and the output, as in 'bd,df->bf'.")
         _, kernel, output = self._letters(0)
         self.contracted = tuple(axis for axis, letter in enumerate(kernel) if letter not in output)
+
+    def is_plain_dense(self) -> bool:
+        return not users_product(self.layer, "einsum_op")
 
     def _letters(self, ndim: int) -> tuple[str, str, str]:
         """The axis letters of the input, the kernel and the output, with each ellipsis spelled out."""

@@ -1,12 +1,13 @@
 """What the Bi-Real blocks of both Flax APIs share: the real shortcut, and what is kept for the gradient."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bamsprod_optax._kernels.latent import SUMS
+from bamsprod_optax._kernels.latent import BARRIERS_HOLD, SUMS
 
 # Weights flip, so a norm's statistics must follow faster than Flax's default lets them.
 NORM_MOMENTUM = 0.9
@@ -22,9 +23,16 @@ def check_widths(in_features: int, out_features: int, projection: bool) -> None:
         )
 
 
-def is_kept_for_gradient(primitive: Any, *_: Any, **params: Any) -> bool:
-    """A block's policy for `jax.checkpoint`: keep sums and batch statistics, and compute all else again."""
+def _is_kept(primitive: Any, *_: Any, **params: Any) -> bool:
     return primitive in (lax.conv_general_dilated_p, lax.reduce_sum_p) or params.get("name") == SUMS
+
+
+def checkpointed(remat: Callable, apply: Callable[[Any, jax.Array], jax.Array], block: Any, x: jax.Array) -> jax.Array:
+    """`apply(block, x)`, which keeps only `x`, sums and batch statistics for the gradient. `remat` is Flax's."""
+    if not BARRIERS_HOLD:
+        return apply(block, x)
+    # Without the barrier, XLA adds up all earlier shortcuts again in each later block.
+    return lax.optimization_barrier(remat(apply, policy=_is_kept)(block, x))
 
 
 def pooled(x: jax.Array, stride: int) -> jax.Array:

@@ -5,7 +5,6 @@ import functools
 import jax
 from flax import linen as nn
 
-from bamsprod_optax._kernels.latent import barrier
 from bamsprod_optax._model import shortcut
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign
@@ -33,10 +32,9 @@ class BiRealBlock(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         shortcut.check_widths(x.shape[-1], self.features, self.projection)
-        apply = functools.partial(BiRealBlock._apply, train=train)
         if self.is_initializing() or not train:
-            return apply(self, x)
-        return barrier(nn.remat(lambda block, x: apply(block, x), policy=shortcut.is_kept_for_gradient)(self, x))
+            return self._apply(x, train)
+        return shortcut.checkpointed(nn.remat, lambda block, x: block._apply(x, train), self, x)
 
     @nn.nowrap
     def _apply(self, x: jax.Array, train: bool) -> jax.Array:

@@ -5,7 +5,6 @@ import functools
 import jax
 from flax import nnx
 
-from bamsprod_optax._kernels.latent import barrier
 from bamsprod_optax._model import shortcut
 from bamsprod_optax._quant.encoding import Quantizer
 from bamsprod_optax._quant.quantizers import approx_sign, ste_sign
@@ -71,8 +70,7 @@ class BiRealBlock(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if getattr(self.norm, "use_running_average", True):
             return self._apply(x)
-        y = nnx.remat(BiRealBlock._apply, policy=shortcut.is_kept_for_gradient)(self, x)
-        return barrier(y)  # Otherwise XLA adds up all earlier shortcuts again in each later block.
+        return shortcut.checkpointed(nnx.remat, BiRealBlock._apply, self, x)
 
     def _apply(self, x: jax.Array) -> jax.Array:
         skipped = shortcut.pooled(x, self.strides)

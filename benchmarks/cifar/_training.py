@@ -19,6 +19,8 @@ from bamsprod_optax.training._data.examples import ReadOptions
 from bamsprod_optax.training._devices import keep_freed_memory
 from bamsprod_optax.training._optimizers import make_optimizer
 from bamsprod_optax.training._tasks.supervised import augment, recipes
+from bamsprod_optax.training._tasks.supervised.model import binary_layers
+from bamsprod_optax.training._tasks.supervised.task import SOFT_SHARE
 from benchmarks._machine import commit, describe
 from benchmarks._models import classifier_loss
 from benchmarks.study.run import read
@@ -38,6 +40,12 @@ def splits(folder: str) -> tuple[Split, Split, Split]:
     validation, train = np.split(order, [len(order) // 10])
     parts = (data.train, train), (data.train, validation), (data.test, slice(None))
     return tuple(((part.inputs[rows].astype(np.float32) - mean) / deviation, part.labels[rows]) for part, rows in parts)
+
+
+def with_soft_start(model: nnx.Sequential) -> nnx.Sequential:
+    for layer in binary_layers(model).values():
+        layer.kernel_quantizer = bnn.SoftStart()
+    return model
 
 
 def _set_hardness(model: nnx.Module, hardness: jax.Array | float) -> None:
@@ -75,7 +83,7 @@ def _compiled(build: Build, optimizer: str, steps: int) -> tuple[nnx.GraphDef, C
 
     def step(carry: tuple, rate: jax.Array, key: jax.Array, index: int, x: jax.Array, y: jax.Array) -> tuple:
         params, rest, state = carry
-        _set_hardness(model := nnx.merge(graph, params, rest, copy=True), index / (0.95 * steps))
+        _set_hardness(model := nnx.merge(graph, params, rest, copy=True), index / (SOFT_SHARE * steps))
         x, rest = augment.apply(recipes.RECIPES["resnet20"].augment, key, x), nnx.state(model, nnx.Not(nnx.Param))
         grads, rest = jax.grad(classifier_loss, argnums=1, has_aux=True)(graph, params, rest, x, y)
         updates, state = transformation(rate).update(grads, state, params)

@@ -11,12 +11,16 @@ from benchmarks.study.tables import Table
 LABELS = {"auto_bamsprod": "auto_bamsprod", "bamsprod": "bamsprod", "adam": "Adam", "amsgrad": "AMSGrad", "bop": "Bop"}
 COLORS = {"auto_bamsprod": "C3", "bamsprod": "C1", "adam": "C0", "amsgrad": "C9", "bop": "C2"}
 LEVELS = 45, 50  # of validation accuracy, in percent
-TRAINING_IMAGES = 45_000
+GOAL, TRAINING_IMAGES = 70, 45_000
 
 
 def _scored(records: list[dict], optimizer: str) -> list[dict]:
     runs = (run for run in records if run["optimizer"] == optimizer and run["seed"])
     return sorted(runs, key=lambda run: run["seed"])
+
+
+def chosen_rate(records: list[dict], optimizer: str) -> float:
+    return _scored(records, optimizer)[0]["rate"]
 
 
 def _mean_curve(records: list[dict], optimizer: str) -> np.ndarray:
@@ -50,7 +54,7 @@ def comparison(records: list[dict]) -> dict[str, Table]:
             run["rate"]: run["curve"][-1][2] for run in records if run["optimizer"] == optimizer and not run["seed"]
         }
         listed = ", ".join(f"{rate:g}: {tried[rate]:.1f}" for rate in sorted(tried))
-        trials.append([label, f"{_scored(records, optimizer)[0]['rate']:g}", listed])
+        trials.append([label, f"{chosen_rate(records, optimizer):g}", listed])
     return {"cifar": scores, "cifar-trials": trials}
 
 
