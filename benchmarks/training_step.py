@@ -108,14 +108,22 @@ def _measured(steps: dict[str, tuple[Callable, State]], batch: tuple, **peers: C
     return {"ms": times, "MB": {name: _megabytes(each) for name, each in compiled.items()}}
 
 
+def _first_logits(pictures: np.ndarray) -> np.ndarray:
+    """In float64. In float32, rounding decides some sign, and each wrong sign changes more in the next block."""
+    graph, state = nnx.split(_resnet())
+    with jax.enable_x64(True):
+        state, pictures = jax.tree.map(lambda x: np.array(x, float), (state, pictures))
+        return np.array(jax.jit(lambda state, x: nnx.merge(graph, state)(x))(state, pictures))
+
+
 def resnet(python: str) -> dict:
-    """The first losses show that the nets are the same. They differ only where rounding decides a sign."""
-    batch, (step, state) = _batch(PICTURES), _nnx_step(_resnet())
-    with _peer.in_torch(python, _resnet(), pictures=batch[0], labels=batch[1]) as ask:
-        peers = {name: functools.partial(ask, "step", name) for name in ("Brevitas", "PyTorch")}
-        losses = {"NNX": float(step(state, *batch)[1])} | {name: peer() for name, peer in peers.items()}
-        np.testing.assert_allclose(list(losses.values()), losses["NNX"], 0.02)
-        return _measured(_resnet_steps(), batch, **peers) | {"first_loss": losses, "peers": ask("versions")}
+    pictures, labels = batch = _batch(PICTURES)
+    with _peer.in_torch(python, _resnet(), pictures=pictures, labels=labels) as ask:
+        peers, ours = ("Brevitas", "PyTorch"), _first_logits(pictures[:4])
+        for name in peers:
+            np.testing.assert_allclose(ask("logits", name), ours, atol=1e-5, err_msg=f"{name} has another net")
+        steps = {name: functools.partial(ask, "step", name) for name in peers}
+        return _measured(_resnet_steps(), batch, **steps) | {"peers": ask("versions")}
 
 
 def _convolutions(shape: tuple[int, ...], window: tuple[int, ...], groups: int = 1, pool: bool = False) -> tuple:

@@ -117,6 +117,12 @@ def _flipped_and_cropped(pictures, random):
     )
 
 
+def _first_logits(arrays, name):
+    trainer = Trainer(arrays, name == "Brevitas", 0.01, 1)
+    trainer.model.double()
+    return trainer.logits(arrays["pictures"][:4].astype(float)).tolist()
+
+
 def train(arrays, rate, seed, steps):
     """A run in Brevitas, in the form of `_training.train`'s result."""
     trainer, random = Trainer(arrays, True, rate, steps), np.random.default_rng(seed)
@@ -134,6 +140,7 @@ if __name__ == "__main__":
     trainers = {name: Trainer(stored, name == "Brevitas", 0.01, 10_000) for name in ("Brevitas", "PyTorch")}
     answers = {
         "versions": lambda: ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "brevitas")),
+        "logits": lambda name: _first_logits(stored, name),
         "step": lambda name: trainers[name].step(stored["pictures"][:BATCH], stored["labels"][:BATCH]),
         "train": lambda *settings: train(stored, *settings),
     }
