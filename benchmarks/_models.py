@@ -20,6 +20,7 @@ def build(name: str) -> nnx.Sequential:
     """Untrained, from seed 0. Its vectors are moved off 0 and 1, so that no runtime can leave them out."""
     is_mlp, draw = name.startswith("mlp"), np.random.RandomState(0)
     builders = {"conv-48": functools.partial(RECIPES["conv"].build, width=48)}
+    builders |= {"bireal": functools.partial(RECIPES["bireal"].build, head_norm=False)}  # The rivals have no such norm.
     builder = functools.partial(mlp, widths=(2048,) * 3) if is_mlp else builders.get(name) or RECIPES[name].build
     model = builder(SHAPE, 10, nnx.Rngs(0))
     if name == "mlp-sign":

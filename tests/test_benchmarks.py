@@ -65,12 +65,13 @@ def test_a_curve_reaches_a_level_where_it_first_crosses_it():
 
 
 def test_the_cifar_comparison_scores_the_best_trial_and_resumes(tmp_path):
-    def train(data, optimizer, rate, seed, steps):
+    def train(data, build, optimizer, rate, seed, steps, points):
+        assert ("test" in data) == (seed > 0)
         return {"curve": [[steps, 1.0, -abs(np.log(rate / 0.025))]]}
 
     with mock.patch.object(compare, "train", side_effect=train) as calls:
         for _ in range(2):
-            compare.compare(tmp_path / "cifar.jsonl", None, "adam")
+            compare.compare(tmp_path / "cifar.jsonl", ("train", "validation", "test"), "adam")
     records = run.read(tmp_path / "cifar.jsonl")
     assert calls.call_count == len(records) <= compare.TRIALS + compare.SEEDS
     assert [(record["seed"], record["rate"]) for record in records[-3:]] == [(1, 0.025), (2, 0.025), (3, 0.025)]

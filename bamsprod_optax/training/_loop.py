@@ -61,8 +61,8 @@ class Task(_batches.Examples, Protocol):
     def finish(self, params: Any, stats: Any) -> Any:
         """The `stats` to keep after the last step."""
 
-    def validate(self, params: Any, stats: Any) -> dict[str, float]:
-        """Scores on the validation data."""
+    def validate(self, params: Any, stats: Any, step: int) -> dict[str, float]:
+        """Scores on the validation data, after so many steps."""
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:
         """The files that a checkpoint holds beside its arrays."""
@@ -88,7 +88,7 @@ def make_steps(task: Task, tx: optax.GradientTransformation, shapes: State) -> A
     step = make_step(task.loss, tx, shapes)
 
     def steps(state: State, batches: Any, numbers: jax.Array, teacher: Any) -> tuple[State, jax.Array]:
-        if len(numbers) == 1:  # On a CPU, a convolution's gradient is over ten times slower inside a loop.
+        if len(numbers) == 1:  # On a CPU, a float convolution's gradient is over ten times slower inside a loop.
             state, loss = step(state, jax.tree.map(lambda x: x[0], batches), numbers[0], teacher)
             return state, loss[None]
         # The count is static, because a GPU asks the host after each turn of a loop whose count is not.
@@ -215,7 +215,7 @@ def estimate(task: Task, settings: Settings, checkpoint: Checkpoint | None, fina
 
     def validate(tick: _estimate.Tick) -> None:
         while state:
-            task.validate(*state[:2])
+            task.validate(state.params, state.stats, first)
             tick(1)
 
     reports = min(REPORTS, settings.steps) * (1 - first / settings.steps)
@@ -251,7 +251,8 @@ def fit(task: Task, settings: Settings, folder: Path, checkpoint: Checkpoint | N
                 state = state._replace(stats=task.finish(*state[:2]))
             if done == _next_report(steps.start, settings.steps):
                 _check_finite(losses, done)
-                scores, losses = {"loss": np.hstack(jax.device_get(losses)).mean()} | task.validate(*state[:2]), []
+                scores, losses = {"loss": np.hstack(jax.device_get(losses)).mean()}, []
+                scores |= task.validate(state.params, state.stats, done)
                 _check_finite(list(scores.values()), done)
                 progress.set_postfix({name: f"{value:.3g}" for name, value in scores.items()})
                 log.append(run_folder.log_record(done, scores | jax.device_get(measure(state.params, state.opt_state))))

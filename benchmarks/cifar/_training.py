@@ -19,7 +19,7 @@ from bamsprod_optax.training._data.examples import ReadOptions
 from bamsprod_optax.training._devices import keep_freed_memory
 from bamsprod_optax.training._optimizers import make_optimizer
 from bamsprod_optax.training._tasks.supervised import augment, recipes
-from bamsprod_optax.training._tasks.supervised.model import binary_layers
+from bamsprod_optax.training._tasks.supervised.model import soften
 from bamsprod_optax.training._tasks.supervised.task import SOFT_SHARE
 from benchmarks._machine import commit, describe
 from benchmarks._models import classifier_loss
@@ -43,8 +43,7 @@ def splits(folder: str) -> tuple[Split, Split, Split]:
 
 
 def with_soft_start(model: nnx.Sequential) -> nnx.Sequential:
-    for layer in binary_layers(model).values():
-        layer.kernel_quantizer = bnn.SoftStart()
+    soften(model, 1.0)
     return model
 
 

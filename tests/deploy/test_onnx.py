@@ -32,7 +32,7 @@ def load(path):
 OPERATIONS = {
     "dense": dict(MatMulInteger=2, GreaterOrEqual=2, Gather=0, Slice=0, Where=0, Xor=1),
     "convolutions": dict(MatMulInteger=5, Conv=1, GreaterOrEqual=5, Mul=0, Div=0, Or=5),
-    "bireal": dict(MatMulInteger=4, Where=0, Max=4, Mul=9, Sub=1),
+    "bireal": dict(MatMulInteger=4, Where=0, Max=4, Mul=10, Sub=2),
     "standard_parts": dict(MatMulInteger=6),
     "scanned": dict(MatMulInteger=3),
     "remat": dict(MatMulInteger=2, GreaterOrEqual=2),

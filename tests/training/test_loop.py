@@ -191,6 +191,29 @@ except SystemExit as stop:
     assert during < 20 < after
 
 
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+@pytest.mark.slow
+def test_the_command_lets_other_threads_reuse_freed_memory():
+    code = """
+import os, resource, threading
+from bamsprod_optax.training import _cli, _devices
+
+def faults():
+    bytearray(10**8)
+    before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    bytearray(10**8)
+    print(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
+
+os.cpu_count = lambda: 2
+try:
+    _cli.main(["--help"])
+except SystemExit:
+    _devices.keep_freed_memory()
+    threading.Thread(target=faults).start()
+"""
+    assert int(finish(start("-c", code)).split()[-1]) < 20
+
+
 @pytest.mark.slow
 def test_devices_and_processes_agree_with_one_device(tmp_path):
     # The net is float, since rounding decides a sign wherever a whole sum equals its batch mean.

@@ -54,6 +54,12 @@ def test_an_exported_classifier_predicts(capsys):
     assert_close(numbers(capsys.readouterr().out, 1, 2), np.loadtxt(FIXTURES / "v4" / "predictions.txt"), 2e-4)
 
 
+def test_a_residual_net_from_before_the_classifiers_norm_predicts(capsys):
+    np.save("digits.npy", load_digits().images[:20])
+    run_tiny("predict", FIXTURES / "v7_bireal" / "classifier.safetensors", "digits.npy")
+    assert_close(numbers(capsys.readouterr().out, 1, 2), np.loadtxt(FIXTURES / "v7_bireal" / "predictions.txt"), 2e-4)
+
+
 @pytest.mark.parametrize(
     ("version", "label", "columns"),
     [("v4_table", "y", (1, 2)), ("v8", "y", (1,)), ("v11", "y", (1,)), ("v12", "kind", (2,))],
@@ -99,7 +105,8 @@ def test_a_run_from_a_newer_release_is_refused(tmp_path, change):
     ("name", "shapes"), json.loads((FIXTURES / "v1" / "recipes.json").read_text()).items(), ids=len
 )
 def test_recipes_still_fit_their_checkpoints(name, shapes):
-    state = nnx.state(nnx.eval_shape(lambda: RECIPES[name].build((28, 28, 1), 10, nnx.Rngs(0))))
+    options = {"head_norm": False} if name == "bireal" else {}
+    state = nnx.state(nnx.eval_shape(lambda: RECIPES[name].build((28, 28, 1), 10, nnx.Rngs(0), **options)))
     assert shapes == {
         jax.tree_util.keystr(path, simple=True, separator="/").removesuffix("/value"): f"{x.dtype}{list(x.shape)}"
         for path, x in jax.tree.leaves_with_path(state)

@@ -135,7 +135,7 @@ class LanguageTask:
     def finish(self, params: Any, stats: Any) -> Any:
         return stats
 
-    def validate(self, params: Any, stats: Any) -> dict[str, float]:
+    def validate(self, params: Any, stats: Any, step: int) -> dict[str, float]:
         return {"validation_loss": self.score(params, self.tokens.validation) / len(self.tokens.validation)}
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:

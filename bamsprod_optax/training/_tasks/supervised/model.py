@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jax.typing import ArrayLike
 
 from bamsprod_optax import nnx as bnn
 from bamsprod_optax import ste_sign
-from bamsprod_optax._quant.activations import soft_start
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._data.coding import Coding
 from bamsprod_optax.training._tasks.supervised.description import Description
@@ -84,11 +84,11 @@ def to_float(model: nnx.Module) -> None:
             layer.pad_value = 0.0
 
 
-def soften(model: nnx.Module, hardness: jax.Array) -> None:
-    """Gives each quantized kernel `SoftStart`'s values, in place. It adds no variable, so checkpoints hold none."""
+def soften(model: nnx.Module, hardness: ArrayLike) -> None:
+    """Wraps each kernel's quantizer in a `SoftStart` of this hardness, in place."""
     for layer in binary_layers(model).values():
-        if quantizer := layer.kernel_quantizer:
-            layer.kernel_quantizer = functools.partial(soft_start, hardness=hardness, quantizer=quantizer)
+        layer.kernel_quantizer = bnn.SoftStart(layer.kernel_quantizer)
+    bnn.set_hardness(model, hardness)
 
 
 def _recipes_body(description: Description) -> Callable[..., nnx.Module]:

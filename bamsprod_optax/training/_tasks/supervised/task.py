@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from bamsprod_optax._quant.activations import HARDNESS
 from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._batches import rows_of_step
@@ -48,7 +49,8 @@ def _needs_synthetic_rows(description: Description, settings: Settings, rows: in
 def _starts_soft(description: Description, settings: Settings) -> bool:
     """Not a run from trained weights, nor one that began without."""
     is_new = description.recipe_version >= 2 and not settings.init
-    return RECIPES[settings.recipe].soft_start and is_new and not settings.model
+    is_binary = not (settings.in_float or settings.real_weights)
+    return RECIPES[settings.recipe].soft_start and is_new and is_binary and not settings.model
 
 
 class SupervisedTask:
@@ -70,6 +72,7 @@ class SupervisedTask:
                 print(f"Labelling {synthetic.ROWS:,} synthetic rows with a linear model and boosted trees", flush=True)
             self.examples = synthetic.extend(take_rows(data.train, self._rows), description, settings.seed)
             self._rows = np.arange(len(self.examples.labels))
+        self._soft_steps = SOFT_SHARE * settings.steps if _starts_soft(description, settings) else 0
         self.teacher = _devices.place(teacher, _devices.mesh_of_all())
         self.keeps_best = (
             not description.classes or isinstance(description.preprocessing, Coding)
@@ -100,15 +103,17 @@ class SupervisedTask:
         if isinstance(coding, Coding) and coding.learns_missing:
             inputs = coding.hide_some(key, inputs)
         model = nnx.merge(self._graph, params, stats, copy=True)
-        if _starts_soft(self._description, self._settings):
-            soften(model, step / (SOFT_SHARE * self._settings.steps))
+        if self._soft_steps:
+            soften(model, step / self._soft_steps)
         loss = task.loss(outputs := model(inputs), labels)
         if teacher is not None:
             loss = (
                 DISTILLATION_WEIGHT * task.distillation_loss(outputs, teacher(inputs))
                 + (1 - DISTILLATION_WEIGHT) * loss
             )
-        return loss.mean(), nnx.state(model, nnx.Not(nnx.Param))
+        # The hardness follows from the step, so checkpoints hold the 1-bit model alone.
+        hardness = nnx.PathContains(HARDNESS) if self._soft_steps else nnx.Nothing()
+        return loss.mean(), nnx.state(model, nnx.Not((nnx.Param, hardness)))
 
     def finish(self, params: Any, stats: Any) -> Any:
         if self._is_extended:  # The statistics must stay those of the synthetic rows.
@@ -116,8 +121,11 @@ class SupervisedTask:
         trained.reestimate_statistics(model := self.model(params, stats), self._data)
         return _devices.place(nnx.state(model, nnx.Not(nnx.Param)), _devices.mesh_of_all())
 
-    def validate(self, params: Any, stats: Any) -> dict[str, float]:
-        outputs = outputs_of(self.model(params, stats), self.validation.inputs, _devices.mesh_of_all())
+    def validate(self, params: Any, stats: Any, step: int) -> dict[str, float]:
+        model = self.model(params, stats)
+        if step < self._soft_steps:  # The norms' statistics are those of the soft weights.
+            soften(model, step / self._soft_steps)
+        outputs = outputs_of(model, self.validation.inputs, _devices.mesh_of_all())
         return self._description.task.validation_scores(outputs, self.validation.labels)
 
     def texts(self, params: Any, stats: Any) -> dict[str, str]:
