@@ -59,7 +59,7 @@ def tangent(
     if isinstance(operation, Convolution) and operation.groups > 1:
         if _is_split(operation, kernel):
             return _by_groups(functools.partial(tangent, **options), operation, x, kernel, dx, dkernel)
-        by_taps = functools.partial(_by_taps, operation, **options)
+        by_taps: Operation = functools.partial(_by_taps, operation, **options)
         return by_taps(dx, kernel) + jax.checkpoint(by_taps)(x, dkernel)  # It keeps `x`, not a copy for each tap.
     image, weights, _ = channels_last(x.ndim)
     swapped_image, swapped_weights = ((spec[1], spec[0], *spec[2:]) for spec in (image, weights))

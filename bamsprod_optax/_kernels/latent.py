@@ -92,7 +92,8 @@ def _tangent(product: Product, primals: tuple, tangents: tuple) -> jax.Array:
     operation, options = product.operation, dict(product.options)
     (x, kernel), (dx, dkernel) = primals, tangents
     if isinstance(operation, Convolution) and operation.pad_value:  # The border is constant.
-        (operation, x), dx = operation.padded(x), jax.jvp(lambda x: operation.padded(x)[1], (x,), (dx,))[1]
+        padded = operation.padded
+        (operation, x), dx = padded(x), jax.jvp(lambda x: padded(x)[1], (x,), (dx,))[1]
 
     def plain(x: jax.Array, kernel: jax.Array, dx: jax.Array, dkernel: jax.Array) -> jax.Array:
         return operation(dx, kernel, **options) + operation(x, dkernel, **options)

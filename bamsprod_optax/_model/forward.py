@@ -147,7 +147,8 @@ def forward(geometry: Geometry, x: jax.Array, kernel: Kernel, bias: jax.Array | 
 
     For its gradient, a large dense layer keeps only what a float one would, and quantizes it again.
     """
-    x, layer = jnp.asarray(x), functools.partial(_forward, geometry, **settings)
+    x = jnp.asarray(x)
+    layer: Callable[..., jax.Array] = functools.partial(_forward, geometry, **settings)
     quantizers = [settings[name] for name in ("kernel_quantizer", "input_quantizer") if settings[name] is not None]
     is_pure = quantizers and all(map(is_built_in_function, quantizers)) and geometry.is_plain_dense()
     if is_pure and not isinstance(kernel, PackedArray) and isinstance(x.size, int) and x.size >= LEAST_RECOMPUTED:
