@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from bamsprod_optax._quant.activations import HARDNESS
 from bamsprod_optax._runs.settings import Settings
 from bamsprod_optax.training import _devices
 from bamsprod_optax.training._batches import rows_of_step
@@ -112,7 +111,7 @@ class SupervisedTask:
                 + (1 - DISTILLATION_WEIGHT) * loss
             )
         # The hardness follows from the step, so checkpoints hold the 1-bit model alone.
-        hardness = nnx.PathContains(HARDNESS) if self._soft_steps else nnx.Nothing()
+        hardness = nnx.PathContains("kernel_quantizer") if self._soft_steps else nnx.Nothing()
         return loss.mean(), nnx.state(model, nnx.Not((nnx.Param, hardness)))
 
     def finish(self, params: Any, stats: Any) -> Any:
