@@ -18,7 +18,7 @@ from benchmarks.cifar import _peer, _training
 from benchmarks.cifar.report import GOAL, chosen_rate
 from benchmarks.study.run import read
 
-FIRST_STEPS, FACTOR, SEED = 1200, 1.5, 1
+FIRST_STEPS, FACTOR, SEED = 2700, 2.25, 1
 
 
 def _plain(seed: int) -> nnx.Module:
