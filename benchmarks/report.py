@@ -67,12 +67,37 @@ def _speed(cases: dict) -> dict[str, Table]:
         for name, case in trees.items()
         if "ms" in case[ADAM]
     ]
-    training = [["Recipe", *cases["mlp"], "binary / float, AMSGrad"]] + [
-        [name, *(_time(times, label) for label in times), f"{times['binary'] / times['float, AMSGrad']:.2f}x"]
-        for name, times in cases.items()
-        if "binary" in times
+    found = dict(step=against_adam("ms"), compile=against_adam("compile_s"), memory=memory)
+    if times := cases.get("mlp"):
+        labels = *(f"binary, {name}" for name in (OURS, "bamsprod", ADAM)), "float, Adam"
+        found["training"] = [list(labels), [_time(times, label) for label in labels]]
+    return found
+
+
+def _training_step(cases: dict) -> dict[str, Table]:
+    def timed(mode: str, name: str) -> list[str]:
+        times = cases[f"{mode}: resnet20"]["ms"]
+        return [f"{times[name]:.0f}", f"{times[name] / times['Brevitas']:.2f}x"]
+
+    def scratch(megabytes: dict, name: str, rival: str) -> str:
+        return f"{megabytes[name]:.0f} ({megabytes[name] / megabytes[rival]:.2f}x)" if name in megabytes else ""
+
+    def sizes(model: str, name: str, rival: str) -> list[str]:
+        return [scratch(each, name, rival) for each in (cases[f"trainer: {model}"]["MB"], cases[f"h100: {model}"])]
+
+    memory, peers = ["Scratch MB, CPU", "Scratch MB, H100"], cases["trainer: resnet20"]["peers"]
+    resnet = [[f"With {peers}", "ms", "Over Brevitas", "Plain: ms", "Over Brevitas", *memory]] + [
+        [name, *timed("trainer", name), *timed("plain", name), *sizes("resnet20", name, "float Flax")]
+        for name in cases["trainer: resnet20"]["ms"]
     ]
-    return dict(step=against_adam("ms"), compile=against_adam("compile_s"), memory=memory, training=training)
+    models = [["Model", "1-bit, ms", "Float, ms", "Ratio", *memory]]
+    for key, case in cases.items():
+        if key.startswith("trainer: ") and "float" in case["ms"]:
+            model, (ours, rival) = key.removeprefix("trainer: "), case["ms"].values()
+            models.append(
+                [model, f"{ours:.0f}", f"{rival:.0f}", f"{ours / rival:.2f}x", *sizes(model, "1-bit", "float")]
+            )
+    return {"resnet-step": resnet, "model-steps": models}
 
 
 def _inference(cases: dict) -> dict[str, Table]:
@@ -272,10 +297,18 @@ def blocks() -> dict[str, str]:
     comparisons = tables.scores, tables.margins, tables.tally
     for make in (*comparisons, tables.anytime, tables.wrapped, tables.kept, tables.soft_start, tables.settings):
         found[make.__name__] = make(study)
-    found |= cifar.comparison(on_cifar := read(RESULTS / "cifar.jsonl"))
-    logs = {"study": records, "cifar": on_cifar}
+    logs = {"study": records}
+    for name, make in dict(cifar=cifar.comparison, cifar_parts=cifar.parts, cifar_race=cifar.race).items():
+        logs[name] = read(RESULTS / f"{name}.jsonl")
+        found |= make(logs[name])
     machines = {name: sorted({run["machine"] for run in runs if "machine" in run}) for name, runs in logs.items()}
-    makers = dict(cifar_long_run=cifar.long_run, speed=_speed, inference=_inference, exports=_exports)
+    makers = dict(
+        cifar_long_run=cifar.long_run,
+        training_step=_training_step,
+        speed=_speed,
+        inference=_inference,
+        exports=_exports,
+    )
     makers |= dict(exports_avx2=_exports_avx2, shipping=_shipping, recipes=_recipes)
     makers |= dict(accuracy=_accuracy, tables=_tables, data_memory=_data_memory, gpu_memory=_gpu_memory)
     makers |= dict(lm_quality=lm.quality, lm_gguf_files=lm.gguf_files, lm_pretrained=lm.pretrained)

@@ -15,7 +15,6 @@ import optax
 from flax import nnx
 
 import bamsprod_optax as bo
-from bamsprod_optax import nnx as bnn
 from bamsprod_optax._optim.band import REFRESH_PERIOD
 from bamsprod_optax.training._loop import State, make_step
 from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
@@ -82,33 +81,15 @@ def compile_seconds(leaves: int) -> dict:
     return {name: {"compile_s": round(statistics.median(times), 3)} for name, times in seconds.items()}
 
 
-@jax.custom_jvp
-def _int8_product(x, kernel):
-    return jnp.dot(x.astype(jnp.int8), kernel.astype(jnp.int8), preferred_element_type=jnp.int32).astype(x.dtype)
-
-
-_int8_product.defjvps(lambda dx, _, x, kernel: dx @ kernel, lambda dkernel, _, x, kernel: x @ dkernel)
-
-
-def _with_int8(model: nnx.Sequential) -> nnx.Sequential:
-    model = nnx.clone(model)
-    for layer in model.layers:
-        if isinstance(layer, bnn.BinaryLinear) and layer.input_quantizer:
-            layer.dot_general = lambda x, kernel, *_, **__: _int8_product(x, kernel)
-    return model
-
-
 def training_step(name: str) -> dict:
     recipe, random = RECIPES[name], np.random.RandomState(0)
     images = jnp.asarray(random.normal(size=(recipe.batch_size, 28, 28, 1)), jnp.float32)
     labels = jnp.asarray(random.randint(10, size=recipe.batch_size))
     model, steppers = recipe.build((28, 28, 1), 10, nnx.Rngs(0)), {}
     for label, variant, tx in (
-        ("binary", nnx.clone(model), bo.bamsprod(0.01)),
+        ("binary, bamsprod", nnx.clone(model), bo.bamsprod(0.01)),
         ("binary, auto_bamsprod", nnx.clone(model), bo.auto_bamsprod(10_000)),
         ("binary, Adam", nnx.clone(model), clipped(optax.adam(0.01))),
-        ("binary, int8 dense layers", _with_int8(model), bo.bamsprod(0.01)),
-        ("float, AMSGrad", as_float(model), optax.amsgrad(1e-3)),
         ("float, Adam", as_float(model), optax.adam(1e-3)),
     ):
         graph, params, stats = nnx.split(variant, nnx.Param, ...)
@@ -142,5 +123,7 @@ if __name__ == "__main__":
     jax.jit(lambda x: x + 1)(0)  # The first compilation also starts the compiler.
     cases = {} if args.no_study else {"study": lambda: {name: study_step(task) for name, task in TASKS.items()}}
     cases |= {name: functools.partial(optimizer_step, *tree) for name, tree in TREES.items()}
-    cases |= {"mlp": functools.partial(training_step, "mlp"), "500 leaves": functools.partial(compile_seconds, 500)}
+    if jax.default_backend() != "cpu":  # There, `benchmarks.training_step` times it.
+        cases["mlp"] = functools.partial(training_step, "mlp")
+    cases["500 leaves"] = functools.partial(compile_seconds, 500)
     record(args.results, describe(), cases)

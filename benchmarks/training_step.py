@@ -163,7 +163,13 @@ def _llama(is_binary: bool) -> nnx.Module:
     return nnx.Sequential(lambda x: (50 * abs(x)).astype(int) % 256, model, lambda logits: logits.mean(1))
 
 
+def _mlp(is_binary: bool) -> nnx.Module:
+    model = recipes.RECIPES["mlp"].build((784,), 10, nnx.Rngs(0))
+    return model if is_binary else as_float(model)
+
+
 MODELS = {
+    "the `mlp` recipe": (_mlp, (256, 784)),
     "3x3, 24 channels": _convolutions((64, 16, 16, 24), (3, 3)),
     "3x3, 128 channels": _convolutions((64, 8, 8, 128), (3, 3)),
     "3x3, 64 channels, max-pooled": _convolutions((64, 16, 16, 64), (3, 3), pool=True),

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import accelerator, report
 from benchmarks.cifar import compare
-from benchmarks.cifar.report import first_reached
+from benchmarks.cifar.report import first_reached, seconds_to_goal
 from benchmarks.study import analysis, run
 from benchmarks.study.rivals import ADAM, OURS, START
 from benchmarks.study.tasks import TASKS
@@ -62,6 +62,7 @@ def test_a_curve_reaches_a_level_where_it_first_crosses_it():
     assert first_reached(curve, 45).tolist() == [175, 3.5]
     assert first_reached(curve, 20).tolist() == [50, 1]
     assert np.isnan(first_reached(curve, 61)).all()
+    assert seconds_to_goal([[1, 10, 60], [2, 100, 68], [8, 400, 72], [9, 900, 80]]) == pytest.approx(200)
 
 
 def test_the_cifar_comparison_scores_the_best_trial_and_resumes(tmp_path):

@@ -5,12 +5,21 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from bamsprod_optax.training._tasks.supervised.recipes import RECIPES
 from benchmarks.study.analysis import interval
 from benchmarks.study.tables import Table
 
 LABELS = {"auto_bamsprod": "auto_bamsprod", "bamsprod": "bamsprod", "adam": "Adam", "amsgrad": "AMSGrad", "bop": "Bop"}
 COLORS = {"auto_bamsprod": "C3", "bamsprod": "C1", "adam": "C0", "amsgrad": "C9", "bop": "C2"}
-LEVELS = 45, 50  # of validation accuracy, in percent
+LEVEL = 50  # of validation accuracy, in percent
+PARTS = {
+    "": "gains of 1, and no norm before the classifier",
+    "norm gains": "that norm, and gains that start at 0.25",
+    "norm gains soft": "and the soft start: **the recipe**",
+    "norm gains soft deviation": "the recipe, with inputs over each picture's deviation (ReCU)",
+    "norm gains soft balance": "the recipe, with each output's weights centred (IR-Net)",
+    "norm gains soft maxout": "the recipe, with two learned slopes (AdaBin)",
+}
 GOAL, TRAINING_IMAGES = 70, 45_000
 
 
@@ -43,13 +52,13 @@ def comparison(records: list[dict]) -> dict[str, Table]:
         ours, adam = (first_reached(_mean_curve(records, name), level) for name in (optimizer, "adam"))
         return "not reached" if np.isnan(ours[0]) else "{:.2f}x / {:.2f}x".format(*adam / ours)
 
-    scores = [["Optimizer", "Test accuracy", "Margin over Adam", "Seconds", *(f"Speed-up to {x}%" for x in LEVELS)]]
+    scores = [["Optimizer", "Test accuracy", "Margin over Adam", "Seconds", f"Speed-up to {LEVEL}%"]]
     trials = [["Optimizer", "Chosen", "Trials, with validation accuracy"]]
     for optimizer, label in LABELS.items():
         test, adam = (np.array([run["test"] for run in _scored(records, name)]) for name in (optimizer, "adam"))
         margin = "" if optimizer == "adam" else "{:+.1f} ± {:.1f}".format(*interval(test - adam))
         cells = "{:.1f} ± {:.1f}".format(*interval(test)), margin, f"{_mean_curve(records, optimizer)[-1, 1]:.0f}"
-        scores.append([label, *cells, *(speed_ups(optimizer, level) for level in LEVELS)])
+        scores.append([label, *cells, speed_ups(optimizer, LEVEL)])
         tried = {
             run["rate"]: run["curve"][-1][2] for run in records if run["optimizer"] == optimizer and not run["seed"]
         }
@@ -58,9 +67,37 @@ def comparison(records: list[dict]) -> dict[str, Table]:
     return {"cifar": scores, "cifar-trials": trials}
 
 
+def parts(records: list[dict]) -> dict[str, Table]:
+    def scores(optimizer: str, name: str) -> str:
+        runs = (run for run in records if (run["optimizer"], run["parts"]) == (optimizer, name))
+        return ", ".join(f"{run['curve'][-1][2]:.1f}" for run in runs)
+
+    rows = ([label, scores("auto_bamsprod", name), scores("adam", name)] for name, label in PARTS.items())
+    return {"cifar-parts": [["Model", "auto_bamsprod", "Adam"], *rows]}
+
+
+def seconds_to_goal(ends: list[list[float]]) -> float:
+    """From runs' steps, seconds and accuracy, between the two that enclose the goal, against the logarithm of time."""
+    (_, shorter, low), (_, longer, high) = max(e for e in ends if e[2] < GOAL), min(e for e in ends if e[2] >= GOAL)
+    return shorter * (longer / shorter) ** ((GOAL - low) / (high - low))
+
+
+def race(records: list[dict]) -> dict[str, Table]:
+    ends = {name: sorted(run["curve"][-1] for run in records if run["name"] == name) for name in ("ours", "Brevitas")}
+    rows = [["", "Runs: steps, seconds, validation accuracy", f"Seconds to {GOAL}%", "Over Brevitas"]]
+    for name, runs in ends.items():
+        seconds, listed = seconds_to_goal(runs), "; ".join("{:,}, {:.0f}, {:.1f}%".format(*end) for end in runs)
+        rows.append([name, listed, f"{seconds:.0f}", f"{seconds / seconds_to_goal(ends['Brevitas']):.2f}x"])
+    return {"cifar-race": rows}
+
+
 def long_run(cases: dict) -> dict[str, Table]:
     run = cases["resnet20"]
-    row = f"{run['steps'] * 64 / TRAINING_IMAGES:.0f}", f"{run['validation']:.1f}%", f"{run['test']:.1f}%"
+    row = (
+        f"{run['steps'] * RECIPES['resnet20'].batch_size / TRAINING_IMAGES:.0f}",
+        f"{run['validation']:.1f}%",
+        f"{run['test']:.1f}%",
+    )
     head = ["Epochs", "Validation", "Test accuracy", "Processor time", "Frozen bytes", "Same predictions once frozen"]
     return {"cifar-long-run": [head, [*row, f"{run['cpu_seconds'] / 60:.0f} min", f"{run['file']:,}", run["same"]]]}
 
