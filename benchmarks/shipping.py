@@ -15,7 +15,6 @@ from benchmarks._timing import record
 from benchmarks.recipes import COMMAND
 
 PAGE = Path(__file__).parents[1] / "docs" / "c.md"
-STEPS = 200  # The sizes do not depend on the weights.
 
 
 def from_the_docs(folder: Path) -> tuple[np.ndarray, list[str]]:
@@ -38,9 +37,7 @@ def on_cortex_m(folder: Path, x: np.ndarray) -> tuple[np.ndarray, dict[str, int]
 
 
 def measure(run: Path, recipe: str) -> dict:
-    _toolchains.call(
-        Path(), *COMMAND, "train", "--recipe", recipe, "--data", "fashion-mnist", "--steps", STEPS, "--out", run
-    )
+    _toolchains.call(Path(), *COMMAND, "train", "--recipe", recipe, "--data", "fashion-mnist", "--out", run)
     with tempfile.TemporaryDirectory() as text:
         folder = Path(text)
         _toolchains.call(Path(), *COMMAND, "export", run, folder / "net.c")

@@ -83,11 +83,14 @@ def seconds_to_goal(ends: list[list[float]]) -> float:
 
 
 def race(records: list[dict]) -> dict[str, Table]:
-    ends = {name: sorted(run["curve"][-1] for run in records if run["name"] == name) for name in ("ours", "Brevitas")}
-    rows = [["", "Runs: steps, seconds, validation accuracy", f"Seconds to {GOAL}%", "Over Brevitas"]]
-    for name, runs in ends.items():
-        seconds, listed = seconds_to_goal(runs), "; ".join("{:,}, {:.0f}, {:.1f}%".format(*end) for end in runs)
-        rows.append([name, listed, f"{seconds:.0f}", f"{seconds / seconds_to_goal(ends['Brevitas']):.2f}x"])
+    rows = [["", "Runs: steps, seconds, validation accuracy", f"Seconds to {GOAL}%"]]
+    for name in ("ours", "Brevitas"):
+        ends = sorted(run["curve"][-1] for run in records if run["name"] == name)
+        if ends[0][2] >= GOAL or ends[-1][2] < GOAL:
+            seconds = f"under {ends[0][1]:,.0f}" if ends[0][2] >= GOAL else f"over {ends[-1][1]:,.0f}"
+        else:
+            seconds = f"{seconds_to_goal(ends):,.0f}"
+        rows.append([name, "; ".join("{:,}, {:,.0f}, {:.1f}%".format(*end) for end in ends), seconds])
     return {"cifar-race": rows}
 
 
